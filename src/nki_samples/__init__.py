@@ -1,0 +1,1 @@
+"""NKI kernels for AWS Trainium, and an emulator that runs them anywhere."""
