@@ -1,0 +1,16 @@
+"""Every kernel of this project is inside the compiler's subset, without so much as a warning."""
+
+from pathlib import Path
+
+import pytest
+
+import nki_samples
+from nki_samples._lint import lint_paths
+
+
+@pytest.mark.parametrize("name", ["kernels", "tutorials"])
+def test_no_finding(name):
+    folder = Path(nki_samples.__file__).parent / name
+    if not folder.is_dir():
+        pytest.skip(f"the package has no {name} folder")
+    assert [str(finding) for finding in lint_paths([folder])] == []
