@@ -1,0 +1,11 @@
+"""Runs, checks and times NKI kernels without a Trainium or the Neuron SDK. See docs/emulator.md."""
+
+from ._arguments import Spec
+from ._entry import profile, record, simulate
+from ._errors import KernelError, KernelHazard, NotEmulatedError
+from ._install import install
+from ._profile import Profile
+
+__all__ = [
+    "KernelError", "KernelHazard", "NotEmulatedError", "Profile", "Spec", "install", "profile", "record", "simulate",
+]  # fmt: skip

@@ -1,0 +1,96 @@
+"""The array functions that an instruction's arithmetic may use, here on NumPy, which is the reference.
+
+Arithmetic addresses dimensions from the right (-2 is the partitions, -1 the elements of each), so an executor
+is free to put a batch in front.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ._dtypes import STORED_AS
+from ._errors import refusal
+
+Array = Any
+
+
+class Arrays:
+    abs = staticmethod(np.abs)
+    arctan = staticmethod(np.arctan)
+    exp = staticmethod(np.exp)
+    log = staticmethod(np.log)
+    log1p = staticmethod(np.log1p)
+    maximum = staticmethod(np.maximum)
+    minimum = staticmethod(np.minimum)
+    power = staticmethod(np.power)
+    sign = staticmethod(np.sign)
+    sin = staticmethod(np.sin)
+    sqrt = staticmethod(np.sqrt)
+    tanh = staticmethod(np.tanh)
+    where = staticmethod(np.where)
+
+    _REDUCERS: dict[str, np.ufunc] = {  # noqa: RUF012
+        "add": np.add,
+        "subtract": np.subtract,
+        "multiply": np.multiply,
+        "maximum": np.maximum,
+        "minimum": np.minimum,
+        "logical_and": np.logical_and,
+        "logical_or": np.logical_or,
+        "logical_xor": np.logical_xor,
+        "bitwise_and": np.bitwise_and,
+        "bitwise_or": np.bitwise_or,
+        "bitwise_xor": np.bitwise_xor,
+    }
+
+    def __init__(self) -> None:
+        self.junk = np.float32(np.nan)
+        """What `garbage` returns."""
+        self.garbage_seen: tuple[str, str] | None = None
+
+    @staticmethod
+    def erf(x: Array) -> Array:
+        from scipy.special import erf  # Slow to import, and few kernels need it.
+
+        return erf(x)
+
+    @staticmethod
+    def arange(count: int) -> Array:
+        return np.arange(count, dtype=np.int64)
+
+    @staticmethod
+    def cast(x: Array, dtype: str) -> Array:
+        """To an NKI dtype or "int64", by C's rules. Rounding into a destination is the executor's job."""
+        return np.asarray(x).astype(STORED_AS.get(dtype, dtype), copy=False)
+
+    @staticmethod
+    def matmul_transposed(stationary: Array, moving: Array) -> Array:
+        return np.matmul(stationary.swapaxes(-1, -2), moving)
+
+    @staticmethod
+    def reshape(x: Array, shape: tuple[int, ...], replacing: int = 2) -> Array:
+        """Give the last `replacing` dimensions a new shape."""
+        return x.reshape(x.shape[: x.ndim - replacing] + shape)
+
+    @staticmethod
+    def swap(x: Array, first: int, second: int) -> Array:
+        return x.swapaxes(first, second)
+
+    def reduce(self, operator: str, x: Array, axis: int = -1) -> Array:
+        """Reduce one dimension to size 1 with the NKI operator of that name."""
+        return self._REDUCERS[operator].reduce(x, axis=axis, keepdims=True).astype(x.dtype, copy=False)
+
+    def garbage(self, result: Array, invalid: Array, rule: str, message: str) -> Array:
+        """`result`, except that the chip computes nonsense where `invalid`. Such values count as undefined."""
+        if not invalid.any():
+            return result
+        self.garbage_seen = (rule, message)
+        return np.where(invalid, self.junk, result)
+
+    @staticmethod
+    def forbid(invalid: Array, rule: str, message: str) -> None:
+        """Refuse the kernel if any element is `invalid`."""
+        if invalid.any():
+            raise refusal(rule, message)

@@ -1,0 +1,230 @@
+"""One NeuronCore during one launch: it allocates tensors, and checks, records and runs instructions."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from . import _psum
+from ._allocation import new_layout
+from ._dtypes import STORED_AS
+from ._errors import calling_site, refusal
+from ._executor import Executor
+from ._hardware import INSTRUCTION_CAP, PARTITIONS, PSUM_BYTES, SYNC
+from ._layout import PSUM, SBUF, SHARED_HBM, Extent, Layout, MemoryRegion
+from ._op import Form, Op, Operand, Read
+from ._storage import Memory, Storage
+from ._tensor import NkiTensor, VirtualRegister, frozen
+from ._trace import Trace
+
+if TYPE_CHECKING:
+    from ._launch import Launch
+
+BRANCH_LIMIT = 100_000
+"""How often one run-time loop may repeat before the emulator takes it for endless."""
+
+
+class NeedsValues(BaseException):
+    """A trace without arithmetic met a run-time branch. Not an Exception, so that no kernel can swallow it."""
+
+
+class Core:
+    def __init__(self, launch: Launch, rank: int) -> None:
+        self.launch, self.rank, self.chip = launch, rank, launch.chip
+        self.trace = Trace()
+        self.executor = Executor(self) if launch.arithmetic else None
+        self.branch_values: list[int] = []
+        """What decided each run-time branch; both cores must agree."""
+        self._branches_taken: Counter[Any] = Counter()
+        self._shared_allocations = 0
+        self._placed: dict[MemoryRegion, Memory] = {}
+        self._engine_state: dict[str, NkiTensor] = {}
+        self._in_definition: tuple[list[tuple[str, str]], list[tuple[str, Operand]], int] | None = None
+
+    # Allocation
+
+    def allocate(self, shape: Any, dtype: Any, buffer: Any, name: str | None = "", address: Any = None) -> NkiTensor:
+        key = (shape if type(shape) is tuple else frozen(shape), dtype, buffer, address and tuple(address))
+        layout = self.launch.layouts.get(key)
+        if layout is None:
+            layout = self.launch.layouts[key] = new_layout(self.chip, shape, dtype, buffer, address)
+        extent = layout.extent
+        storage = Storage(extent, calling_site(), name or "")
+        if layout.on_chip:
+            self.trace.tiles.append(storage)
+        memory = Memory(extent.rows, extent.row_bytes, layout.on_chip) if address is None else self._whole(buffer)
+        tensor = NkiTensor(layout, storage, memory)
+        if buffer is SHARED_HBM:
+            self._shared_allocations += 1
+            return self.launch.share(self._shared_allocations - 1, tensor)
+        return tensor
+
+    def _whole(self, buffer: MemoryRegion) -> Memory:
+        """All of SBUF or PSUM, which placed tiles alias."""
+        if buffer not in self._placed:
+            # The padding keeps a column from falling into one set of the host's cache.
+            row_bytes = (self.chip.sbuf_bytes if buffer is SBUF else PSUM_BYTES) + 64
+            self._placed[buffer] = Memory(PARTITIONS, row_bytes, on_chip=True)
+        return self._placed[buffer]
+
+    def new_state(self, partitions: int, width: int, dtype: str, name: str) -> NkiTensor:
+        """A register or an accumulator: a tensor inside an engine."""
+        extent = Extent(SBUF, partitions, width * STORED_AS[dtype].itemsize)
+        layout = self.launch.layouts.setdefault((extent, dtype), Layout(extent, dtype, (partitions, width), (width, 1)))
+        storage = Storage(extent, calling_site(), name, is_engine_state=True)
+        return NkiTensor(layout, storage, Memory(partitions, extent.row_bytes, on_chip=True))
+
+    # For the definitions of instructions
+
+    def engine_state(self, name: str, partitions: int, width: int = 1, dtype: str = "float32") -> Operand:
+        """An operand for state that an engine keeps from one instruction to the next."""
+        assert self._in_definition is not None
+        _, states, arguments = self._in_definition
+        extent = Extent(SBUF, PARTITIONS, width * STORED_AS[dtype].itemsize)
+        operand = Operand(Layout(extent, dtype, (partitions, width), (width, 1)), arguments + len(states))
+        states.append((name, operand))
+        return operand
+
+    def hazard(self, rule: str, message: str) -> None:
+        if self._in_definition is None:
+            self.launch.report(rule, message, calling_site())
+        else:
+            self._in_definition[0].append((rule, message))
+
+    # Issuing
+
+    def issue(self, define: Callable[..., Op], args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """Check, record and run one instruction, and return its position in the trace."""
+        tensors: list[NkiTensor] = []
+        key: list[Any] = [define]
+        for value in (*args, *kwargs.values()):
+            if type(value) is NkiTensor and value._index is None:
+                tensors.append(value)
+                key.append(value._layout)
+            else:
+                key.append(_signature(value, tensors))
+        if "name" in kwargs:  # A label for AWS's profiler, different at every call.
+            key[1 + len(args) + list(kwargs).index("name")] = None
+        key.extend(kwargs)
+        op = self.launch.ops.get(signature := tuple(key))
+        if op is None:
+            op = self.launch.ops[signature] = self._define(define, args, kwargs, len(tensors))
+
+        site, steps = calling_site(), self.trace.steps
+        position = len(steps)
+        for rule, message in op.hazards:
+            self.launch.report(rule, message, site)
+        for name, operand in op.engine_state:
+            if name not in self._engine_state:
+                self._engine_state[name] = self.new_state(PARTITIONS, operand.free_size, operand.dtype, name)
+            tensors.append(self._engine_state[name])
+        storages = [tensor._storage for tensor in tensors]
+        for storage in storages:
+            if storage.first_use < 0:
+                storage.first_use = position
+            storage.last_use = position
+        for operand in op.writes:
+            storages[operand.slot].written = True
+        steps.append((op, storages, site))
+        if position >= INSTRUCTION_CAP and not self.branch_values:
+            raise refusal(
+                "K4",
+                f"the kernel unrolls into more than {INSTRUCTION_CAP:,} instructions, the compiler's cap; "
+                "split the work into several launches",
+            )
+
+        adds_to = _psum.track(self, op, storages) if op.psum_reads or op.psum_writes else False
+        if self.executor is not None:
+            self.executor.run(op, tensors, adds_to)
+        elif op.rendezvous is not None:
+            self.meet(op, None)
+        return position
+
+    def _define(self, define: Callable[..., Op], args: tuple[Any, ...], kwargs: dict[str, Any], slots: int) -> Op:
+        operands: list[Operand] = []
+        positional = [_as_operands(value, operands) for value in args]
+        keywords = {name: _as_operands(value, operands) for name, value in kwargs.items()}
+        hazards: list[tuple[str, str]] = []
+        states: list[tuple[str, Operand]] = []
+        self._in_definition = hazards, states, slots
+        try:
+            op = define(*positional, **keywords)
+        except TypeError as error:
+            if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+                raise
+            raise refusal("P20", f"nisa.{error}") from None  # The call does not fit the signature.
+        finally:
+            self._in_definition = None
+        op.name, op.hazards, op.engine_state = define.__name__, tuple(hazards), tuple(states)
+        op.reads = tuple(Read(read, Form.FLOAT) if type(read) is Operand else read for read in op.reads)
+        read = [read.operand for read in op.reads if type(read) is Read]
+        op.inputs = (*read, *(operand.index for operand in (*read, *op.writes) if operand.index is not None))
+        op.psum_reads = tuple(operand for operand in read if operand.buffer is PSUM)
+        op.psum_writes = tuple(operand for operand in op.writes if operand.buffer is PSUM)
+        return op
+
+    # Run-time control flow and the other core
+
+    def branch_on(self, cell: NkiTensor) -> int:
+        """The value of a register, to decide a branch or a trip count on the device."""
+        if self.executor is None:
+            raise NeedsValues
+        if cell._memory.valueless:
+            raise refusal("K5", "this loop depends on an argument given as a Spec; pass that argument as an array")
+        if cell._memory.undefined(cell._layout) is not None:
+            raise refusal("M7", "this loop depends on a register whose value is undefined; load or move a value first")
+        self.count_repeat(calling_site())
+        self.trace.branches.append(self.issue(branch, (cell,), {}))
+        self.branch_values.append(int(cell._memory.view(cell._layout)[0, 0]))
+        return self.branch_values[-1]
+
+    def count_repeat(self, loop: Any) -> None:
+        """Note one more pass of a run-time loop."""
+        self._branches_taken[loop] += 1
+        if self._branches_taken[loop] > BRANCH_LIMIT or len(self.trace.steps) > INSTRUCTION_CAP:
+            raise refusal(
+                "K5",
+                f"this run-time loop has not ended after {self._branches_taken[loop] - 1:,} passes and is taken for "
+                "endless; its body must bring the register to zero",
+            )
+
+    def meet(self, op: Op, parcel: Any) -> Any:
+        """Hand a parcel to the other core and wait for its own."""
+        return self.launch.team.exchange(self.rank, op, parcel)
+
+
+def branch(register: Operand) -> Op:
+    return Op(reads=(register,), writes=(), compute=lambda xp, value: (), cycles={SYNC: 1})
+
+
+def _signature(value: Any, tensors: list[NkiTensor]) -> Any:
+    """All about an argument that an instruction's definition can see. Its tensors are appended to `tensors`."""
+    kind = type(value)
+    if kind is float:  # Equal to an int, and 0.0 to -0.0, yet they are different arguments.
+        return (value.hex(),)
+    if kind is NkiTensor:
+        tensors.append(value)
+        return value._layout if value._index is None else (value._layout, _signature(value._index, tensors))
+    if kind is VirtualRegister:
+        return VirtualRegister, _signature(value._cell, tensors)
+    if kind is list or kind is tuple:
+        return tuple([_signature(item, tensors) for item in value])
+    if kind.__hash__ is None:
+        raise refusal("P17", f"an instruction cannot take a {kind.__name__}; pass a tile or a compile-time constant")
+    return value if kind is int or value is None or isinstance(value, Enum) else (kind, value)
+
+
+def _as_operands(value: Any, operands: list[Operand]) -> Any:
+    """`value` with an Operand for each tensor, numbered in the order in which `_signature` meets them."""
+    if type(value) is VirtualRegister:
+        value = value._cell
+    if type(value) is NkiTensor:
+        operand = Operand(value._layout, len(operands))
+        operands.append(operand)
+        operand.index = _as_operands(value._index, operands)
+        return operand
+    if type(value) is list or type(value) is tuple:
+        return tuple(_as_operands(item, operands) for item in value)
+    return value

@@ -1,0 +1,222 @@
+"""Runs an instruction's arithmetic on NumPy, and follows undefined values through it.
+
+No instruction says how junk spreads. When one reads undefined memory, it is computed several times with different
+values in the place of the junk, and each result that changes is undefined in turn. So a select that discards junk
+gives a clean result, while a product of junk and zero does not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ._arrays import Arrays
+from ._dtypes import STORED_AS
+from ._errors import calling_site, locate, refusal
+from ._hardware import QUADRANT, TENSOR
+from ._indirect import Addresses
+from ._layout import SHARED_HBM
+from ._op import Form, Op, Operand, Read
+from ._rounding import narrow, widen
+from ._storage import UNSIGNED
+from ._tensor import NkiTensor
+
+if TYPE_CHECKING:
+    from ._core import Core
+
+_JUNK_VALUES = (np.float32(np.nan), np.float32(3e38), np.float32(-3e38), np.float32(1))
+_GPSIMD_GROUP = 16
+
+Mask = np.ndarray | None
+
+
+class Executor:
+    """The arithmetic of one core."""
+
+    def __init__(self, core: Core) -> None:
+        self.core, self.xp = core, Arrays()
+        self.saw_invalid = False
+
+    def note_invalid(self, *_: Any) -> None:
+        """NumPy's callback for an invalid operation, which spares a search for NaN after every instruction."""
+        self.saw_invalid = True
+
+    def run(self, op: Op, tensors: list[NkiTensor], adds_to: np.ndarray | bool) -> None:
+        """`adds_to` tells which elements of a matmul's destination hold a sum that it continues."""
+        if self.core.launch.has_specs and self._lacks_values(op, tensors):
+            return
+        self.saw_invalid, self.xp.garbage_seen = False, None
+        skipped: list[np.ndarray] = []
+        values, junk, cause = self._read_all(op, tensors, skipped)
+        if op.rendezvous is not None:
+            values, junk, cause = self.core.meet(op, ([np.array(value) for value in values], junk, cause))
+
+        undefined: Sequence[Mask] = (None,) * len(op.writes)
+        if not junk:
+            results = self._compute(op, values)
+        if junk or self.xp.garbage_seen:
+            results, undefined = self._compute_with_junk(op, values, junk)
+            if not junk and self.xp.garbage_seen:
+                self.core.hazard(*self.xp.garbage_seen)
+                cause = f"{locate(calling_site())}: {self.xp.garbage_seen[1]}"
+        elif self.saw_invalid and any(np.isnan(result).any() for result in results):
+            self.core.hazard("N9", f"{op.name} produced a NaN, which the runtime may treat as a failed execution")
+
+        if op.reorders and any(mask.any() for mask in skipped):
+            raise refusal("M10", f"an index of {op.name} is out of bounds, and skipping it aborts the chip; clamp it")
+        for operand in op.destroys:
+            memory = tensors[operand.slot]._memory
+            memory.mark_written(operand.layout, np.ones(operand.shape, bool))
+            memory.cause = f"{locate(calling_site())}, whose idle {op.name} may destroy the accumulator"
+        if adds_to is not False:
+            results, undefined = self._accumulate(op.writes[0], tensors, results[0], undefined[0], adds_to)
+        for operand, result, mask in zip(op.writes, results, undefined, strict=True):
+            if mask is not None:
+                tensors[operand.slot]._memory.cause = cause or tensors[operand.slot]._memory.cause
+            self._write(op, operand, tensors, result, mask, skipped)
+
+    def _lacks_values(self, op: Op, tensors: list[NkiTensor]) -> bool:
+        """Skip what depends on an argument that has a shape but no values, and mark its results alike."""
+        lacking = any(tensors[operand.slot]._memory.valueless for operand in op.inputs)
+        if op.rendezvous is not None:  # The other core's values are unknown until the two meet.
+            self.core.meet(op, None)
+            lacking = True
+        for operand in op.writes:
+            tensors[operand.slot]._memory.valueless |= lacking
+        return lacking
+
+    def _read_all(
+        self, op: Op, tensors: list[NkiTensor], skipped: list[np.ndarray]
+    ) -> tuple[list[Any], dict[int, np.ndarray], str]:
+        """The arguments of `compute`, the junk in them by position, and where that junk came from."""
+        values, junk, cause = [], {}, ""
+        for read in op.reads:
+            if type(read) is not Read:
+                values.append(read)
+                continue
+            operand, form = read
+            layout, memory = operand.layout, tensors[operand.slot]._memory
+            if form is Form.WEIGHTS and layout in memory.widened:
+                values.append(memory.widened[layout])
+                continue
+            if operand.index is None:
+                value, undefined = memory.view(layout), memory.undefined(layout)
+            else:
+                addresses = self._addresses(op, operand, tensors)
+                value, undefined = addresses.read()
+                skipped.append(~addresses.valid)
+            values.append(_in_form(value, form).reshape(operand.partitions, operand.free_size))
+            if undefined is not None:
+                junk[len(values) - 1] = undefined.reshape(operand.partitions, operand.free_size)
+                cause = cause or memory.cause or f"{locate(calling_site())} read {operand} where nothing was written"
+                if operand not in op.writes:  # An instruction that leaves a part as it was has not read that part.
+                    self.core.hazard("N9", f"{op.name} reads undefined values from {operand}; write or memset it first")
+            elif form is Form.WEIGHTS and operand.index is None and layout.extent.address is None:
+                memory.widened[layout] = values[-1]
+        return values, junk, cause
+
+    def _addresses(self, op: Op, operand: Operand, tensors: list[NkiTensor]) -> Addresses:
+        assert operand.index is not None
+        index_memory = tensors[operand.index.slot]._memory
+        if index_memory.undefined(operand.index.layout) is not None:
+            raise refusal("M7", f"the run-time index of {operand} is undefined; write it before {op.name} uses it")
+        group = QUADRANT if TENSOR in op.cycles else _GPSIMD_GROUP
+        index = index_memory.view(operand.index.layout)
+        return Addresses(operand.layout, tensors[operand.slot]._memory, index, group, op.skips_out_of_bounds)
+
+    def _compute(self, op: Op, values: list[Any]) -> Sequence[np.ndarray]:
+        results = op.compute(self.xp, *values)
+        if len(op.writes) == 1:
+            return (results,)
+        # A result that is a view of an input must not change when an earlier result is stored.
+        return [result if result.base is None else result.copy() for result in map(np.asarray, results or ())]
+
+    def _compute_with_junk(
+        self, op: Op, values: list[Any], junk: dict[int, np.ndarray]
+    ) -> tuple[Sequence[np.ndarray], Sequence[Mask]]:
+        trials = []
+        for filler in _JUNK_VALUES:
+            self.xp.junk = filler
+            filled = list(values)
+            for position, mask in junk.items():
+                dtype = values[position].dtype
+                filled[position] = np.where(
+                    mask, narrow(np.asarray(filler), dtype.name).astype(dtype), values[position]
+                )
+            trials.append([np.asarray(result) for result in self._compute(op, filled)])
+        masks: list[Mask] = []
+        for first, *others in zip(*trials, strict=True):
+            changed = np.logical_or.reduce(
+                [(other != first) & ((other == other) | (first == first)) for other in others]
+            )
+            masks.append(changed if changed.any() else None)
+        return trials[0], masks
+
+    def _accumulate(
+        self, operand: Operand, tensors: list[NkiTensor], product: np.ndarray, junk: Mask, adds_to: np.ndarray | bool
+    ) -> tuple[Sequence[np.ndarray], Sequence[Mask]]:
+        memory, flat = tensors[operand.slot]._memory, (operand.partitions, operand.free_size)
+        before, undefined = widen(memory.view(operand.layout)), memory.undefined(operand.layout)
+        if adds_to is not True:
+            before = np.where(adds_to, before, np.float32(0))
+        if undefined is not None and (undefined & adds_to).any():
+            undefined = (undefined & adds_to).reshape(flat)
+            junk = undefined if junk is None else junk | undefined
+        return (product + before.reshape(flat),), (junk,)
+
+    def _write(
+        self,
+        op: Op,
+        operand: Operand,
+        tensors: list[NkiTensor],
+        result: Any,
+        undefined: Mask,
+        skipped: list[np.ndarray],
+    ) -> None:
+        layout, memory = operand.layout, tensors[operand.slot]._memory
+        result = _shaped(narrow(np.asarray(result), layout.dtype), operand)
+        undefined = None if undefined is None else _shaped(undefined, operand)
+        memory.prepare_write()
+        kept = np.logical_or.reduce([mask.reshape(layout.shape) for mask in skipped]) if skipped else None
+        if operand.index is not None:
+            addresses = self._addresses(op, operand, tensors)
+            addresses.write(result, undefined, addresses.valid if kept is None else addresses.valid & ~kept)
+            return
+        target = memory.view(layout)
+        if kept is not None and kept.any():
+            result = np.where(kept, target, result.astype(target.dtype))
+            was_undefined = memory.undefined(layout)
+            undefined = np.where(
+                kept, False if was_undefined is None else was_undefined, undefined is not None and undefined
+            )
+        if layout.buffer is SHARED_HBM and self.core.launch.lnc > 1:
+            self._note_overwrite(operand, tensors, result)
+        target[...] = result
+        memory.mark_written(layout, undefined)
+
+    def _note_overwrite(self, operand: Operand, tensors: list[NkiTensor], result: np.ndarray) -> None:
+        """Two cores may store to one place if they store the same; the race check needs to know when they do not."""
+        layout, memory = operand.layout, tensors[operand.slot]._memory
+        undefined = memory.undefined(layout)
+        if undefined is not None and undefined.all():
+            return
+        unsigned = UNSIGNED[layout.itemsize]
+        differs = memory.view(layout).view(unsigned) != result.astype(STORED_AS[layout.dtype]).view(unsigned)
+        if (differs if undefined is None else differs & ~undefined).any():
+            self.core.trace.overwrites.add(len(self.core.trace.steps) - 1)
+
+
+def _in_form(value: np.ndarray, form: Form) -> np.ndarray:
+    if form is Form.STORED:
+        return value
+    if form is Form.BITS:
+        return value.view(UNSIGNED[value.itemsize]).astype(np.uint32, copy=False)
+    return widen(value)
+
+
+def _shaped(result: np.ndarray, operand: Operand) -> np.ndarray:
+    if result.size != operand.size:
+        result = np.broadcast_to(result, (operand.partitions, operand.free_size))
+    return result.reshape(operand.shape)

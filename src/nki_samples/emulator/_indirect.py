@@ -1,0 +1,76 @@
+"""Reads and writes whose addresses depend on values in SBUF or a register."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ._dtypes import STORED_AS
+from ._errors import refusal
+from ._layout import Layout
+from ._storage import Memory
+
+
+class Addresses:
+    """The position of every element of a view with a run-time index, once that index is known."""
+
+    def __init__(self, layout: Layout, memory: Memory, index: np.ndarray, group: int, skip: bool) -> None:
+        """`group` is the number of partitions that share one list of column indices."""
+        assert layout.indirection is not None
+        kind, stride, bound = layout.indirection
+        self.layout, self.memory = layout, memory
+
+        steps = _steps(layout, index.astype(np.int64), group)
+        within_row = layout.start_byte // layout.itemsize + steps * stride
+        for axis in range(1 if layout.on_chip or kind == "vector" else 0, len(layout.shape)):
+            within_row = within_row + _along(axis, layout) * layout.strides[axis]
+        inside = (within_row >= layout.low_byte // layout.itemsize) & (within_row < layout.end_byte // layout.itemsize)
+        valid = inside & (steps >= 0) & (steps < bound)
+        if not skip and not valid.all():
+            worst = np.broadcast_to(steps, valid.shape)[~valid][0]
+            raise refusal(
+                "M10",
+                f"the run-time index {worst} takes {layout} outside its tensor, whose indexed dimension has {bound} "
+                "slices; an index counts slices of that dimension, not elements",
+            )
+        rows = layout.first_partition + _along(0, layout) if layout.on_chip else 0
+        self.valid = np.broadcast_to(valid, layout.shape)
+        self.positions = np.broadcast_to(
+            rows * (memory.row_bytes // layout.itemsize) + within_row * valid, layout.shape
+        )
+
+    def _elements(self) -> np.ndarray:
+        return self.memory.data.view(STORED_AS[self.layout.dtype])
+
+    def _flags(self) -> np.ndarray:
+        return self.memory.flags().reshape(-1, self.layout.itemsize)
+
+    def read(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The values, and which of them are undefined."""
+        values = self._elements()[self.positions]
+        if self.memory.all_defined:
+            return values, None
+        undefined = ~self._flags()[self.positions].all(axis=-1) & self.valid
+        return values, undefined if undefined.any() else None
+
+    def write(self, values: np.ndarray, undefined: np.ndarray | None, valid: np.ndarray) -> None:
+        positions = self.positions[valid]
+        self._elements()[positions] = values[valid]
+        if undefined is not None or not self.memory.all_defined:
+            self._flags()[positions] = 1 if undefined is None else ~undefined[valid][:, None]
+
+
+def _along(axis: int, layout: Layout) -> np.ndarray:
+    """0, 1, 2 ... along one dimension, ready to broadcast over the others."""
+    return np.arange(layout.shape[axis], dtype=np.int64).reshape(-1, *[1] * (len(layout.shape) - axis - 1))
+
+
+def _steps(layout: Layout, index: np.ndarray, group: int) -> np.ndarray:
+    """The index that applies to each element, ready to broadcast."""
+    assert layout.indirection is not None
+    index = index.reshape(index.shape[0], -1)
+    if layout.indirection.kind == "scalar":
+        return index[0, 0]
+    if layout.indirection.kind == "vector":  # Several columns of indices are read one after the other.
+        return index.T.reshape(-1)[: layout.partitions].reshape(-1, *[1] * (len(layout.shape) - 1))
+    partition, column = np.arange(layout.partitions)[:, None], np.arange(layout.free_size)
+    return index[partition // group * group + column % group, column // group].reshape(layout.shape)

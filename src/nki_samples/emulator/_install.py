@@ -1,0 +1,64 @@
+"""Makes `import nki` resolve to the emulator when, and only when, there is no Neuron SDK."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from functools import cache
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MODULES = ("nki", "nki.isa", "nki.isa.constants", "nki.language")
+
+
+@cache
+def emulated_module(name: str) -> ModuleType:
+    """The emulator's module of that name, with the SDK's names and no others."""
+    source = importlib.import_module(f"{__package__}._{name}")
+    module = ModuleType(name, f"The nki_samples emulator's {name}.")
+    vars(module).update({public: getattr(source, public) for public in source.__all__} | getattr(source, "TABLED", {}))
+    children = [child for child in MODULES if child.rpartition(".")[0] == name]
+    vars(module).update({child.rpartition(".")[2]: emulated_module(child) for child in children})
+    module.__spec__ = ModuleSpec(name, _FINDER, is_package=bool(children))
+    if children:
+        module.__path__ = []
+    return module
+
+
+class _Finder(MetaPathFinder, Loader):
+    """Last in `sys.meta_path`. It serves `nki`, and `nki.*` only below its own `nki`."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name in MODULES and (name == "nki" or sys.modules.get("nki") is emulated_module("nki")):
+            return emulated_module(name).__spec__
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return emulated_module(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """The module is complete when it is created."""
+
+
+_FINDER = _Finder()
+
+
+def sdk_present() -> bool:
+    """Whether a real `nki` imports. PyPI's placeholder raises ImportError, and a folder of that name has no `jit`."""
+    try:
+        module = importlib.import_module("nki")
+    except ImportError:
+        return False
+    return module is not emulated_module("nki") and hasattr(module, "jit")
+
+
+def install() -> None:
+    """Make `import nki` give the emulator, unless the Neuron SDK is installed. Importing nki_samples does this."""
+    if sdk_present():
+        return
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.append(_FINDER)
+    # A placeholder would be found before any finder in last place, so the module is entered directly too.
+    sys.modules["nki"] = emulated_module("nki")

@@ -1,0 +1,100 @@
+"""One run of one kernel. All state lives here, so a failed launch leaves nothing behind and threads share nothing."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ._arguments import Arguments, map_leaves
+from ._context import running_core
+from ._core import Core
+from ._errors import KernelHazard, Site, locate, refusal, source_line
+from ._hardware import Chip
+from ._layout import Layout
+from ._op import Op
+from ._passes.capacity import check_capacity
+from ._passes.outputs import check_output, check_written_argument
+from ._passes.races import check_races
+from ._team import Team
+from ._tensor import NkiTensor
+
+
+class Launch:
+    def __init__(self, chip: Chip, lnc: int, has_grid: bool, strict: bool, arithmetic: bool) -> None:
+        self.chip, self.lnc, self.has_grid, self.strict, self.arithmetic = chip, lnc, has_grid, strict, arithmetic
+        self.layouts: dict[Any, Layout] = {}
+        self.ops: dict[Any, Op] = {}
+        self.team = Team(lnc)
+        self.cores = [Core(self, rank) for rank in range(lnc)]
+        self.has_specs = False
+        self.sbuf_peak_bytes = 0
+        self._shared: list[NkiTensor] = []
+        self._reported: set[tuple[str, Site]] = set()
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], deliver: bool) -> Any:
+        """Run and check the kernel. With `deliver`, return its results and update the arrays that it wrote to."""
+        site = (inspect.unwrap(function).__code__, 0)
+        if self.lnc > self.chip.max_cores:
+            raise refusal("G8", f"{self.chip.name} launches a kernel on one core, not {self.lnc}; use lnc=1", site)
+        call = inspect.signature(function).bind(*args, **kwargs)
+        arguments = Arguments(self.chip, site)
+        converted = {name: map_leaves(value, arguments.convert, name) for name, value in call.arguments.items()}
+        self.has_specs = arguments.has_specs
+        if deliver and self.has_specs:
+            raise TypeError("a Spec has no values to compute with; pass arrays, or use emulator.profile")
+
+        def run_core(rank: int) -> Any:
+            core = self.cores[rank]
+            # Each core gets its own copy of objects that the kernel may change.
+            own = inspect.BoundArguments(call.signature, map_leaves(converted, lambda leaf, _: leaf, ""))
+            on_invalid = core.executor.note_invalid if core.executor else lambda *_: None
+            token = running_core.set(core)
+            try:
+                with np.errstate(all="ignore", invalid="call", call=on_invalid):
+                    return function(*own.args, **own.kwargs)
+            finally:
+                running_core.reset(token)
+
+        results = self.team.run(run_core)[0]
+        self._check(results, arguments, site)
+        if not deliver:
+            return None
+        arguments.write_back()
+        return map_leaves(results, arguments.export, "")
+
+    def _check(self, results: Any, arguments: Arguments, site: Site) -> None:
+        self.sbuf_peak_bytes = max(check_capacity(core.trace, self.chip, self.report) for core in self.cores)
+        if self.lnc > 1:
+            if self.cores[0].branch_values != self.cores[1].branch_values:
+                raise refusal(
+                    "K1", "the two cores took different run-time branches; give both the same trip counts", site
+                )
+            check_races([core.trace for core in self.cores], self.report)
+        map_leaves(results, lambda leaf, path: check_output(self, leaf, path, arguments, site), "result")
+        for tensor in arguments.written():
+            check_written_argument(self, tensor, site)
+
+    def share(self, number: int, tensor: NkiTensor) -> NkiTensor:
+        """The n-th allocation in shared HBM is one tensor on both cores."""
+        if number == len(self._shared):
+            self._shared.append(tensor)
+        first = self._shared[number]
+        if first._layout is not tensor._layout:
+            raise refusal(
+                "K2",
+                f"this core allocates {tensor._layout} where the other allocated {first._layout} "
+                f"({locate(first._storage.site)}); both must make the same shared allocations in the same order",
+            )
+        return first
+
+    def report(self, rule: str, message: str, site: Site) -> None:
+        """Warn of a hazard, once for each rule and line, or raise it under `strict`."""
+        if self.strict:
+            raise refusal(rule, f"{message} (a hazard, refused under strict=True)", site)
+        if (rule, site) not in self._reported:
+            self._reported.add((rule, site))
+            warnings.warn_explicit(f"{locate(site)}: {message} [{rule}]", KernelHazard, *source_line(site))

@@ -1,0 +1,98 @@
+"""Instructions of the Scalar Engine. The chip approximates these functions; the emulator computes them in fp32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..._errors import refusal
+from ..._hardware import SCALAR
+from ..._op import Op, Operand, instruction
+from ..operators import OPERATORS, Operator
+from . import checks, constants, costs
+from .accumulators import with_reduction
+from .constants import reduce_cmd
+
+
+def activation_function(op: Any) -> Operator:
+    if not isinstance(op, Operator) or op.activation is None:
+        raise refusal("N6", f"op is {op!r}; it must be an activation function, such as nl.exp or nl.copy")
+    return op
+
+
+def activated(xp: Any, function: Operator, x: Any) -> Any:
+    """The function of x, with garbage where the chip's polynomials do not reach."""
+    assert function.activation is not None
+    if function.valid is None:
+        return function.activation(xp, x)
+    low, high = (np.float32(bound) for bound in function.valid)
+    judged = xp.abs(x) if function.name == "reciprocal" else x
+    message = f"{function} got an input outside its valid range, {low:.3g} to {high:.3g}; clamp the input first"
+    return xp.garbage(function.activation(xp, x), (judged < low) | (judged > high), "N6", message)
+
+
+def _activation(
+    dst: Operand, op: Any, data: Operand, bias: Any, scale: Any, reduce_op: Any, reduce_res: Any, command: reduce_cmd
+) -> Op:
+    checks.require_same_extent(dst=dst, data=data)
+    function = activation_function(op)
+    if isinstance(bias, Operand):
+        if bias.dtype == "tfloat32":
+            raise refusal("N2", "bias is tfloat32, the one dtype that it cannot have; use float32")
+        if function.name == "reciprocal":
+            checks.require_generation(3, "G6", "a bias on nl.reciprocal", "add it with tensor_scalar first")
+    elif bias is not None:
+        checks.require_generation(3, "G6", "a number as bias", "pass a (partitions, 1) tile that holds it")
+    if reduce_op is not None or command in (reduce_cmd.reduce, reduce_cmd.reset_reduce):
+        checks.operator_among("reduce_op", reduce_op, ("add",), "N11")
+    if command is reduce_cmd.load_reduce:
+        raise refusal("N11", "activation has no load_reduce; use reset_reduce and add the start value afterwards")
+
+    def compute(xp: Any, values: Any, factor: Any, shift: Any) -> Any:
+        values = values if factor is None else values * factor
+        return activated(xp, function, values if shift is None else values + shift)
+
+    plain = Op(
+        reads=(
+            data,
+            None if not isinstance(scale, Operand) and scale == 1 else checks.scalar("scale", scale, data),
+            None if bias is None else checks.scalar("bias", bias, data, any_dtype=True),
+        ),
+        writes=(dst,),
+        compute=compute,
+        cycles={SCALAR: costs.streaming(dst, data)},
+    )
+    return with_reduction(plain, OPERATORS["add"], command, reduce_res)
+
+
+@instruction
+def activation(
+    dst: Operand,
+    op: Operator,
+    data: Operand,
+    bias: float | Operand | None = None,
+    scale: float | Operand = 1.0,
+    reduce_op: Operator | None = None,
+    reduce_res: Operand | None = None,
+    reduce_cmd: reduce_cmd = reduce_cmd.idle,
+    name: str | None = None,
+) -> Op:
+    """dst = op(data * scale + bias), and on request its sum over each partition."""
+    command = checks.member(constants.reduce_cmd, "reduce_cmd", reduce_cmd)
+    return _activation(dst, op, data, bias, scale, reduce_op, reduce_res, command)
+
+
+@instruction
+def activation_reduce(
+    dst: Operand,
+    op: Operator,
+    data: Operand,
+    reduce_op: Operator,
+    reduce_res: Operand | None,
+    bias: float | Operand | None = None,
+    scale: float | Operand = 1.0,
+    name: str | None = None,
+) -> Op:
+    """`activation` with `reset_reduce`."""
+    return _activation(dst, op, data, bias, scale, reduce_op, reduce_res, reduce_cmd.reset_reduce)

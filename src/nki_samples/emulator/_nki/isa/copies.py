@@ -1,0 +1,75 @@
+"""Instructions that fill, copy and select on chip."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..._dtypes import HALF_FLOATS
+from ..._errors import refusal
+from ..._hardware import GPSIMD, SCALAR, VECTOR
+from ..._layout import PSUM
+from ..._op import Op, Operand, instruction, stored
+from . import checks, costs
+from .constants import engine
+from .dma import same_values
+
+
+@instruction
+def tensor_copy(dst: Operand, src: Operand, engine: engine = engine.unknown, name: str | None = None) -> Op:
+    """dst = src. Bit for bit only between equal dtypes and off the Scalar Engine, which goes through fp32."""
+    checks.require_same_extent(dst=dst, src=src)
+    able = costs.copy_cycles(dst, src)
+    if checks.generation() == 2:
+        del able[SCALAR]
+        if getattr(engine, "name", None) == SCALAR:
+            checks.require_generation(3, "G6", "tensor_copy on the Scalar Engine", "use activation with op=nl.copy")
+    if PSUM not in (dst.buffer, src.buffer):
+        able |= costs.gpsimd_pass(dst)
+    cycles = checks.choose_engines(engine, able, why=" on these tiles")
+    if len(cycles) > 1 and src.dtype in ("int32", "uint32"):
+        del cycles[SCALAR]
+    exact = dst.dtype == src.dtype and list(cycles) != [SCALAR]
+    keeps_all = dst.dtype == src.dtype and src.dtype not in ("int32", "uint32")  # fp32 holds every other type.
+    return Op(reads=(stored(src) if exact or keeps_all else src,), writes=(dst,), compute=same_values, cycles=cycles)
+
+
+@instruction
+def memset(dst: Operand, value: float, engine: engine = engine.unknown, name: str | None = None) -> Op:
+    """dst = value."""
+    checks.require_on_chip(dst=dst)
+    constant = np.int64(checks.int32("value", value)) if dst.layout.is_integer else checks.immediate("value", value)
+    if dst.buffer is PSUM and dst.dtype in HALF_FLOATS:
+        checks.hazard("T5", f"dst is {dst}, and a memset of 16-bit PSUM is known to go wrong; memset it in SBUF")
+    able = {VECTOR: costs.streaming(dst, per_element=0.5 if costs.all_half(dst) and value == 0 else 1)}
+    if dst.buffer is not PSUM:
+        able[GPSIMD] = costs.gpsimd_pass(dst)[GPSIMD]
+    cycles = checks.choose_engines(engine, able, why=" on this tile")
+    return Op(reads=(constant,), writes=(dst,), compute=same_values, cycles=cycles, writes_zeros=value == 0)
+
+
+@instruction
+def tensor_copy_predicated(
+    dst: Operand, src: float | Operand, predicate: Operand, reverse_pred: bool = False, name: str | None = None
+) -> Op:
+    """dst = src where the predicate is not zero; elsewhere dst stays as it is."""
+    checks.require_same_extent(dst=dst, predicate=predicate)
+    checks.require_dtype(("uint8", "uint16", "uint32", "bool"), "N13", predicate=predicate)
+    if isinstance(src, Operand):
+        checks.require_same_extent(dst=dst, src=src)
+        checks.require_same_dtype("N13", dst=dst, src=src)
+        checks.require_one_in_psum(src=src, predicate=predicate)
+        old, new, cycles = stored(dst), stored(src), costs.two_input_cycles(dst, src, predicate)
+        reads: tuple[Any, ...] = (old, new)
+    else:
+        if dst.layout.is_integer and isinstance(src, float) and not src.is_integer():
+            raise refusal("P23", f"src is {src}, but dst is {dst}; pass an int")
+        cycles = {VECTOR: costs.streaming(dst, predicate)}
+        reads = (stored(dst), np.int64(src)) if dst.layout.is_integer else (dst, checks.immediate("src", src))
+    return Op(
+        reads=(*reads, stored(predicate)),
+        writes=(dst,),
+        compute=lambda xp, old, new, chosen: xp.where((chosen != 0) != bool(reverse_pred), new, old),
+        cycles=cycles,
+    )

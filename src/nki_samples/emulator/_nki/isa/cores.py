@@ -1,0 +1,71 @@
+"""Instructions with which the two cores of a launch meet."""
+
+from __future__ import annotations
+
+from ..._context import current_core
+from ..._errors import refusal
+from ..._hardware import ENGINES
+from ..._layout import SBUF, SHARED_HBM
+from ..._op import Op, Operand, Rendezvous, instruction, stored
+from . import checks, constants, costs
+from .constants import dma_engine, engine
+from .dma import require_dma_reach, same_values, transfer
+
+_GPSIMD_DMA_ELEMENTS = 256
+
+
+def _require_two_cores(what: str) -> None:
+    checks.require_generation(3, "G8", what)
+    if current_core().launch.lnc != 2:
+        raise refusal("G8", f"{what} needs a launch on two cores; guard it with `if nl.num_programs() == 2`")
+
+
+@instruction
+def core_barrier(data: Operand, cores: tuple[int, ...], engine: engine = engine.gpsimd, name: str | None = None) -> Op:
+    """Wait until both cores have got here, after which each sees what the other wrote to `data`."""
+    _require_two_cores("core_barrier")
+    checks.require_tensors(data=data)
+    if data.buffer is not SHARED_HBM:
+        raise refusal("K2", f"data is {data}, but a barrier guards a tensor in nl.shared_hbm")
+    if cores != (0, 1):
+        raise refusal("K2", f"cores is {cores}; it must be (0, 1)")
+    waiter = checks.member(constants.engine, "engine", engine).name
+    return Op(
+        reads=(),
+        writes=(),
+        compute=lambda xp: (),
+        cycles={waiter if waiter in ENGINES and waiter != "dma" else "gpsimd": costs.MIN_ISSUE_CYCLES},
+        rendezvous=Rendezvous(("barrier",), None, None, guards=data),
+    )
+
+
+@instruction
+def sendrecv(
+    src: Operand,
+    dst: Operand,
+    send_to_rank: int,
+    recv_from_rank: int,
+    pipe_id: int,
+    dma_engine: dma_engine = dma_engine.dma,
+    name: str | None = None,
+) -> Op:
+    """Send src to a core, and receive dst from one."""
+    _require_two_cores("sendrecv")
+    require_dma_reach(src=src, dst=dst)
+    if src.buffer is not SBUF or dst.buffer is not SBUF:
+        raise refusal("K2", f"src is {src} and dst {dst}, but sendrecv goes from SBUF to SBUF")
+    checks.require_same_dtype("K2", src=src, dst=dst)
+    if (src.partitions, src.free_size) != (dst.partitions, dst.free_size):
+        raise refusal("K2", f"src is {src} and dst {dst}; they must have one shape")
+    if send_to_rank not in (0, 1) or recv_from_rank not in (0, 1):
+        raise refusal("K2", f"the ranks are {send_to_rank} and {recv_from_rank}; each must be 0 or 1")
+    by_gpsimd = checks.member(constants.dma_engine, "dma_engine", dma_engine).name == "gpsimd_dma"
+    if by_gpsimd and src.free_size > _GPSIMD_DMA_ELEMENTS:
+        raise refusal("K2", f"src is {src}, but gpsimd_dma moves at most {_GPSIMD_DMA_ELEMENTS} elements a partition")
+    return Op(
+        reads=(stored(src),),
+        writes=(dst,),
+        compute=same_values,
+        transfer=transfer(dst, src),
+        rendezvous=Rendezvous(("pipe", checks.int32("pipe_id", pipe_id)), send_to_rank, recv_from_rank),
+    )

@@ -1,0 +1,205 @@
+"""Instructions of the DMA engines."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._dtypes import INTEGERS
+from ..._errors import refusal
+from ..._hardware import PARTITIONS
+from ..._layout import PSUM, SBUF, merge_axes
+from ..._op import Op, Operand, Transfer, instruction, stored
+from . import checks, constants
+from .constants import dge_mode, engine, oob_mode
+
+_TRANSPOSE_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
+_TRANSPOSE_ALIGNMENT = 32
+_TRANSPOSE_SHARE_FROM_HBM, _TRANSPOSE_SHARE_FROM_SBUF = 0.9, 0.5  # The trn2 architecture guide.
+
+
+def require_dma_reach(**operands: Any) -> None:
+    checks.require_tensors(**operands)
+    for name, operand in operands.items():
+        if operand.buffer is PSUM:
+            raise refusal("M5", f"{name} is {operand}, and DMA cannot reach PSUM; go through SBUF with tensor_copy")
+        if operand.index is not None:
+            _check_index(name, operand, operand.index)
+
+
+def _check_index(name: str, operand: Operand, index: Operand) -> None:
+    assert operand.layout.indirection is not None
+    kind = operand.layout.indirection.kind
+    if kind == "columns":
+        raise refusal("M10", f"{name} is an .indirect() view, which DMA cannot take; use vector_select")
+    if index.buffer is not SBUF or index.dtype not in INTEGERS:
+        raise refusal("M10", f"the run-time index of {name} is {index}; it must be an integer tile in SBUF")
+    if kind == "scalar" and index.size != 1:
+        raise refusal("M10", f"the scalar_offset of {name} is {index}; it must have the shape (1, 1)")
+    if kind == "vector" and index.size < operand.partitions:
+        raise refusal("M10", f"the vector_offset of {name} is {index}, too few indices for {operand.partitions} rows")
+
+
+def require_same_size(**operands: Operand) -> None:
+    (first_name, first), *others = operands.items()
+    for name, operand in others:
+        if operand.size != first.size:
+            raise refusal(
+                "M11",
+                f"{name}, {operand}, has {operand.size:,} elements and {first_name}, {first}, has {first.size:,}; "
+                "a DMA neither clamps nor broadcasts, so slice them to one size",
+            )
+
+
+def gathers_rows(*operands: Operand) -> bool:
+    return any(o.layout.indirection is not None and o.layout.indirection.kind == "vector" for o in operands)
+
+
+def _descriptor_mode(mode: Any, priority: Any, dst: Operand, src: Operand) -> dge_mode:
+    chosen = checks.member(dge_mode, "dge_mode", mode)
+    if chosen is dge_mode.hwdge:
+        checks.require_generation(3, "G8", "dge_mode.hwdge", "leave dge_mode to the compiler")
+        checks.require_same_dtype("M11", dst=dst, src=src)
+    if gathers_rows(dst, src):
+        if chosen not in (dge_mode.unknown, dge_mode.swdge):
+            raise refusal("M10", f"dge_mode is {chosen.name}, but a vector_offset needs dge_mode.swdge")
+        chosen = dge_mode.swdge
+    if priority is not None:
+        checks.require_generation(4, "G9", "a DMA priority", "leave priority out")
+        if priority not in range(4):
+            raise refusal("G9", f"priority is {priority!r}; it must be 0, 1, 2 or 3")
+    return chosen
+
+
+def _run(operand: Operand) -> int:
+    """How many elements lie side by side."""
+    layout = operand.layout
+    axes = layout.free_axes if layout.on_chip or gathers_rows(operand) else merge_axes(layout.shape, layout.strides)
+    return axes[-1][1] if axes and axes[-1][0] == 1 else 1
+
+
+def transfer(dst: Operand, src: Operand, descriptors: str = "unknown", peak_share: float = 1.0) -> Transfer:
+    sides = (dst.layout, src.layout)
+    itemsize = max(side.itemsize for side in sides)
+    return Transfer(
+        bytes=dst.size * itemsize,
+        hbm_bytes=sum(side.size * side.itemsize for side in sides if not side.on_chip),
+        partitions=min((side.partitions for side in sides if side.on_chip), default=PARTITIONS),
+        run_bytes=min(_run(dst), _run(src)) * itemsize,
+        peak_share=peak_share,
+        descriptors=descriptors,
+    )
+
+
+def same_values(xp: Any, values: Any) -> Any:
+    return values
+
+
+@instruction
+def dma_copy(
+    dst: Operand,
+    src: Operand,
+    priority: int | None = None,
+    oob_mode: oob_mode = oob_mode.error,
+    dge_mode: dge_mode = dge_mode.unknown,
+    engine: engine = engine.unknown,
+    name: str | None = None,
+) -> Op:
+    """dst = src, in row-major order, through fp32 if the dtypes differ."""
+    require_dma_reach(dst=dst, src=src)
+    require_same_size(dst=dst, src=src)
+    descriptors = _descriptor_mode(dge_mode, priority, dst, src)
+    trigger = checks.member(constants.engine, "engine", engine).name
+    if trigger != "unknown" and (descriptors.name != "hwdge" or trigger not in ("sync", "scalar")):
+        raise refusal("M11", f"engine is {trigger}; it may be sync or scalar, and only with dge_mode.hwdge")
+    return Op(
+        reads=(stored(src) if dst.dtype == src.dtype else src,),
+        writes=(dst,),
+        compute=lambda xp, values: xp.reshape(values, (dst.partitions, dst.free_size)),
+        transfer=transfer(dst, src, descriptors.name),
+        skips_out_of_bounds=checks.member(constants.oob_mode, "oob_mode", oob_mode).name == "skip",
+    )
+
+
+@instruction
+def dma_transpose(
+    dst: Operand,
+    src: Operand,
+    axes: tuple[int, ...] | None = None,
+    priority: int | None = None,
+    dge_mode: dge_mode = dge_mode.unknown,
+    oob_mode: oob_mode = oob_mode.error,
+    name: str | None = None,
+) -> Op:
+    """dst = src with its first and last dimensions swapped, bit for bit."""
+    checks.require_generation(3, "G7", "dma_transpose", "use nc_transpose")
+    require_dma_reach(dst=dst, src=src)
+    _check_transposed_shape(dst, src, axes)
+    descriptors = _descriptor_mode(dge_mode, priority, dst, src)
+    if gathers_rows(src):
+        _check_gathered_transpose(src)
+    elif descriptors.name == "hwdge":
+        _check_hardware_transpose(src)
+    skips = checks.member(constants.oob_mode, "oob_mode", oob_mode).name == "skip"
+    if skips and src.index is None:
+        raise refusal("M11", "oob_mode is skip, but src has no run-time index that could be out of bounds")
+    share = _TRANSPOSE_SHARE_FROM_SBUF if src.buffer is SBUF else _TRANSPOSE_SHARE_FROM_HBM
+    rank = len(src.shape)
+
+    def compute(xp: Any, values: Any) -> Any:
+        swapped = xp.swap(xp.reshape(values, src.shape), -rank, -1)
+        return xp.reshape(swapped, (dst.partitions, dst.free_size), replacing=rank)
+
+    return Op(
+        reads=(stored(src),),
+        writes=(dst,),
+        compute=compute,
+        transfer=transfer(dst, src, descriptors.name, share),
+        skips_out_of_bounds=skips,
+        reorders=True,
+    )
+
+
+def _check_transposed_shape(dst: Operand, src: Operand, axes: tuple[int, ...] | None) -> None:
+    if dst.buffer is not SBUF:
+        raise refusal("M11", f"dst is {dst}, but dma_transpose writes only to SBUF")
+    checks.require_same_dtype("M11", dst=dst, src=src)
+    if src.layout.itemsize not in (2, 4):
+        raise refusal("G7", f"src is {src}, but dma_transpose moves only 2- and 4-byte types")
+    order = _TRANSPOSE_AXES.get(len(src.shape))
+    if order is None or (axes is not None and axes != order):
+        raise refusal("M11", f"src is {src} and axes {axes}; the orders are {list(_TRANSPOSE_AXES.values())}")
+    expected = tuple(src.shape[axis] for axis in order)
+    if dst.shape != expected:
+        raise refusal("M11", f"dst is {dst}, but the transpose of {src} has the shape {expected}")
+    layout = dst.layout
+    inner = zip(layout.strides[1:-1], layout.shape[1:-1], strict=True)
+    starts = [layout.start_byte, *(stride * layout.itemsize for stride, count in inner if count > 1)]
+    if any(start % _TRANSPOSE_ALIGNMENT for start in starts):
+        raise refusal(
+            "M11",
+            f"dst, {dst}, has rows that start at bytes {starts}, but a DMA transpose needs multiples of "
+            f"{_TRANSPOSE_ALIGNMENT}; pad the tile's rows",
+        )
+
+
+def _check_hardware_transpose(src: Operand) -> None:
+    rows = src.shape[0]
+    fits = rows == 16 if len(src.shape) == 2 else rows in (1, 2, 4, 8, 16) and rows * src.shape[-2] % 16 == 0
+    if not fits or src.shape[-1] > PARTITIONS or src.layout.itemsize != 2:
+        raise refusal(
+            "M11",
+            f"src is {src}, but dge_mode.hwdge transposes 16 rows of at most 128 2-byte elements; leave dge_mode out",
+        )
+
+
+def _check_gathered_transpose(src: Operand) -> None:
+    index = src.index
+    assert index is not None
+    rows_fit = index.partitions == PARTITIONS if index.free_size > 1 else index.partitions % 16 == 0
+    middle_fits = len(src.shape) < 4 or 1 in src.shape[1:3]
+    if src.layout.itemsize != 2 or src.shape[0] % 16 or not middle_fits or not rows_fit or index.dtype != "uint32":
+        raise refusal(
+            "M11",
+            f"src is {src} with indices {index}, but a gathered transpose takes a multiple of 16 rows of a 2-byte "
+            "type, and uint32 indices in a multiple of 16 partitions (all 128 if they have several columns)",
+        )

@@ -1,0 +1,198 @@
+"""Arithmetic on tiles, element by element."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..._errors import refusal
+from ..._hardware import GPSIMD, SCALAR, VECTOR
+from ..._layout import PSUM
+from ..._op import Op, Operand, bits, instruction, stored
+from ..operators import Operator
+from . import checks, constants, costs
+from .accumulators import with_reduction
+from .constants import engine, reduce_cmd
+
+_WORDS = ("int32", "uint32")
+_SCALAR_ENGINE_PAIRS = (("multiply", "add"), ("multiply", None), ("add", None))
+
+
+def applied(xp: Any, operator: Operator, data: Any, operand: Any, reverse: bool) -> Any:
+    assert operator.alu is not None
+    return operator.alu(xp, operand, data) if reverse and not operator.unary else operator.alu(xp, data, operand)
+
+
+def _operand(name: str, value: Any, operator: Operator, data: Operand) -> Any:
+    if operator.unary:
+        if isinstance(value, Operand) or value:
+            raise refusal("N2", f"{name} is {value!r}, but {operator} is unary; pass 0 or None")
+        return np.uint32(0)
+    return checks.bit_scalar(name, value, data) if operator.bitwise else checks.scalar(name, value, data)
+
+
+@instruction
+def tensor_tensor(
+    dst: Operand, data1: Operand, data2: Operand, op: Operator, engine: engine = engine.unknown, name: str | None = None
+) -> Op:
+    """dst = data1 <op> data2. In fp32, except for bit operators and for 32-bit integers on GpSimd."""
+    checks.require_same_extent(dst=dst, data1=data1, data2=data2)
+    checks.require_one_in_psum(data1=data1, data2=data2)
+    operator, tiles = checks.alu_operator("op", op), (dst, data1, data2)
+    if operator.unary:
+        raise refusal("N1", f"op is {op}, which takes one input; use tensor_scalar or activation")
+    fast = checks.generation() >= 3 or (operator.name in ("add", "subtract", "multiply") and costs.contiguous(*tiles))
+    able = costs.two_input_cycles(dst, data1, data2, fast_in_half=fast)
+    words = all(tile.dtype in _WORDS for tile in tiles)
+    if operator.bitwise:
+        checks.require_integers(dst=dst, data1=data1, data2=data2)
+    elif operator.name == "power":
+        checks.require_gpsimd_reach(dst=dst, data1=data1, data2=data2)
+        able = costs.gpsimd_pass(dst, per_element=2)
+    elif all(tile.buffer is not PSUM for tile in tiles):
+        # No cost is documented for GpSimd. This one assumes that it reads two inputs as the Vector Engine does.
+        able |= costs.gpsimd_pass(dst, per_element=2)
+        if words and engine is constants.engine.unknown:
+            del able[VECTOR]
+    cycles = checks.choose_engines(engine, able, "N4" if operator.bitwise else "M5", f" with {op} on these tiles")
+
+    if words and GPSIMD in cycles and operator.name != "power":
+        return Op(
+            reads=(stored(data1), stored(data2)),
+            writes=(dst,),
+            compute=lambda xp, a, b: xp.cast(
+                applied(xp, operator, xp.cast(a, "int64"), xp.cast(b, "int64"), False), "int64"
+            ),
+            cycles=cycles,
+        )
+    reads = (bits(data1), bits(data2)) if operator.bitwise else (data1, data2)
+    return Op(reads=reads, writes=(dst,), compute=lambda xp, a, b: applied(xp, operator, a, b, False), cycles=cycles)
+
+
+@instruction
+def tensor_scalar(
+    dst: Operand,
+    data: Operand,
+    op0: Operator,
+    operand0: float | Operand,
+    reverse0: bool = False,
+    op1: Operator | None = None,
+    operand1: float | Operand | None = None,
+    reverse1: bool = False,
+    engine: engine = engine.unknown,
+    name: str | None = None,
+) -> Op:
+    """dst = (data <op0> operand0) <op1> operand1, with one operand for all elements or one for each partition."""
+    checks.require_same_extent(dst=dst, data=data)
+    first = checks.alu_operator("op0", op0)
+    second = None if op1 is None else checks.alu_operator("op1", op1)
+    if second is None and operand1 is not None:
+        raise refusal("N2", "operand1 is given without op1; pass both or neither")
+    if first.bitwise:
+        checks.require_integers(dst=dst, data=data)
+        if second is not None and not second.bitwise:
+            raise refusal("N4", f"op0 is {op0} and op1 {op1}, but bits and arithmetic need two instructions")
+        if second is not None and second.name == "right_shift":
+            checks.hazard("N4", "a right shift as op1 has been refused by the compiler; make it op0")
+    else:
+        checks.arithmetic_operator("op0", op0)
+        if second is not None:
+            checks.arithmetic_operator("op1", op1)
+
+    def compute(xp: Any, values: Any, value0: Any, value1: Any) -> Any:
+        result = applied(xp, first, values, value0, reverse0)
+        return result if second is None else applied(xp, second, result, value1, reverse1)
+
+    return Op(
+        reads=(
+            bits(data) if first.bitwise else data,
+            _operand("operand0", operand0, first, data),
+            None if second is None else _operand("operand1", operand1, second, data),
+        ),
+        writes=(dst,),
+        compute=compute,
+        cycles=_tensor_scalar_cycles(dst, data, first, second, engine),
+    )
+
+
+def _tensor_scalar_cycles(
+    dst: Operand, data: Operand, first: Operator, second: Operator | None, requested: engine
+) -> dict[str, float]:
+    if first.name == "rsqrt":  # Four times slower than the Scalar Engine's activation, and more precise.
+        checks.require_gpsimd_reach(dst=dst, data=data)
+        able = costs.gpsimd_pass(dst, per_element=4)
+    else:
+        able = costs.copy_cycles(dst, data)
+        if (first.name, second and second.name) not in _SCALAR_ENGINE_PAIRS:
+            del able[SCALAR]
+    return checks.choose_engines(requested, able, "N4", f" with op0={first} and op1={second}")
+
+
+@instruction
+def scalar_tensor_tensor(
+    dst: Operand,
+    data: Operand,
+    op0: Operator,
+    operand0: float | Operand,
+    op1: Operator,
+    operand1: Operand,
+    reverse0: bool = False,
+    reverse1: bool = False,
+    name: str | None = None,
+    dtype: str | None = None,
+) -> Op:
+    """dst = (data <op0> operand0) <op1> operand1, where operand1 is a whole tile."""
+    checks.require_same_extent(dst=dst, data=data, operand1=operand1)
+    checks.require_one_in_psum(data=data, operand1=operand1)
+    first, second = checks.arithmetic_operator("op0", op0), checks.arithmetic_operator("op1", op1)
+    if dtype is not None:
+        checks.hazard("P20", "dtype= is not in the reference and has no effect: dst decides the dtype; leave it out")
+    column = checks.scalar("operand0", operand0, data, True) if isinstance(operand0, Operand) else None
+    fast = (first.name, second.name) == ("subtract", "multiply") and dst.free_size % 2 == 0
+    return Op(
+        reads=(data, column or _operand("operand0", operand0, first, data), operand1),
+        writes=(dst,),
+        compute=lambda xp, a, b, c: applied(xp, second, applied(xp, first, a, b, reverse0), c, reverse1),
+        cycles=costs.two_input_cycles(dst, data, operand1, fast_in_half=fast),
+    )
+
+
+@instruction
+def tensor_scalar_reduce(
+    dst: Operand,
+    data: Operand,
+    op0: Operator,
+    operand0: float | Operand,
+    reduce_op: Operator,
+    reduce_res: Operand | None = None,
+    reverse0: bool = False,
+    reduce_cmd: reduce_cmd = reduce_cmd.reset_reduce,
+    reduce_init: float | Operand | None = None,
+    reduce_res_negate: bool = False,
+    name: str | None = None,
+) -> Op:
+    """dst = data <op0> operand0, and reduce_res = its reduction over each partition."""
+    checks.require_same_extent(dst=dst, data=data)
+    operator = checks.arithmetic_operator("op0", op0)
+    reducer = checks.operator_among("reduce_op", reduce_op, ("add", "multiply", "maximum", "minimum"), "N12")
+    command = checks.member(constants.reduce_cmd, "reduce_cmd", reduce_cmd)
+    if reverse0:
+        raise refusal("N12", "tensor_scalar_reduce has no reverse0; use tensor_scalar, then tensor_reduce")
+    if command.name in ("idle", "reset") or (reduce_init is not None) != (command.name == "load_reduce"):
+        raise refusal("N10", "reduce_cmd must be reset_reduce, reduce, or load_reduce with reduce_init")
+    op = Op(
+        reads=(data, _operand("operand0", operand0, operator, data)),
+        writes=(dst,),
+        compute=lambda xp, a, b: applied(xp, operator, a, b, False),
+        cycles={VECTOR: costs.streaming(dst, data)},
+    )
+    return with_reduction(op, reducer, command, reduce_res, reduce_init, reduce_res_negate)
+
+
+@instruction
+def reciprocal(dst: Operand, data: Operand, name: str | None = None) -> Op:
+    """dst = 1 / data."""
+    checks.require_same_extent(dst=dst, data=data)
+    cycles = {VECTOR: costs.streaming(dst, data, per_element=8)}
+    return Op(reads=(data,), writes=(dst,), compute=lambda xp, values: 1 / values, cycles=cycles)

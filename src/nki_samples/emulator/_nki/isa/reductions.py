@@ -1,0 +1,56 @@
+"""Instructions that reduce a tile."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from ..._errors import refusal
+from ..._hardware import VECTOR
+from ..._op import Op, Operand, bits, instruction
+from ..operators import Operator
+from . import checks, costs
+
+
+@instruction
+def tensor_reduce(
+    dst: Operand,
+    op: Operator,
+    data: Operand,
+    axis: int | tuple[int, ...],
+    negate: bool = False,
+    keepdims: bool = False,
+    name: str | None = None,
+) -> Op:
+    """dst = data reduced over its last axes. `keepdims` changes nothing, since dst has its own shape."""
+    checks.require_on_chip(dst=dst, data=data)
+    checks.require_same_partitions(dst=dst, data=data)
+    operator, rank = checks.alu_operator("op", op), len(data.shape)
+    if operator.identity is None:
+        raise refusal("N12", f"op is {op}, which cannot reduce; use one such as nl.add or nl.maximum")
+    axes = sorted(at + rank if at < 0 else at for at in (axis if isinstance(axis, tuple) else (axis,)))
+    if not axes or axes[0] < 1 or axes != list(range(axes[0], rank)):
+        raise refusal(
+            "N12",
+            f"axis is {axis}, but only the last free axes of {data} can be reduced; "
+            "for the partitions use tensor_partition_reduce or a matmul with ones",
+        )
+    length = prod(data.shape[axes[0] :])
+    if dst.free_size * length != data.free_size:
+        raise refusal("N12", f"dst is {dst}, but the result has {data.free_size // length} elements per partition")
+    if operator.bitwise:
+        checks.require_integers(dst=dst, data=data)
+        if negate:
+            raise refusal("N4", f"negate is for arithmetic, and op is {op}")
+
+    def compute(xp: Any, values: Any) -> Any:
+        result = xp.reduce(operator.name, xp.reshape(values, (dst.free_size, length), replacing=1))[..., 0]
+        return -result if negate else result
+
+    fast = dst.dtype == data.dtype == "bfloat16" and operator.name in ("add", "maximum")
+    return Op(
+        reads=(bits(data) if operator.bitwise else data,),
+        writes=(dst,),
+        compute=compute,
+        cycles={VECTOR: costs.streaming(data, per_element=0.5 if fast else 1)},
+    )

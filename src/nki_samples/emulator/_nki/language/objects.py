@@ -1,0 +1,65 @@
+"""The base class of a kernel's own classes, and the sizes of the target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._context import running_core
+from ..._hardware import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Chip, find_chip
+
+
+class NKIObject:
+    """The compiler writes the initialiser of such a class itself, so it need not be a dataclass to take its fields."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        fields = list(getattr(type(self), "__annotations__", {}))
+        if len(args) > len(fields):
+            raise TypeError(f"{type(self).__name__} has {len(fields)} fields, but got {len(args)} values")
+        for name in fields:
+            object.__setattr__(self, name, getattr(type(self), name, None))
+        for name, value in (*zip(fields, args, strict=False), *kwargs.items()):
+            object.__setattr__(self, name, value)
+        if hasattr(self, "__post_init__"):
+            self.__post_init__()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and not cls.__dict__.get("__dataclass_fields__", True):
+            _accept_keywords(cls)
+        return object.__new__(cls)
+
+
+def _accept_keywords(cls: Any) -> None:
+    """A dataclass whose fields lack annotations gets an initialiser from Python that takes nothing."""
+    if cls.__init__.__code__.co_varnames == ("self",):
+        cls.__init__ = NKIObject.__init__
+
+
+def _chip() -> Chip:
+    core = running_core.get()
+    return find_chip(None) if core is None else core.chip
+
+
+class TileSize(NKIObject):
+    pmax = gemm_stationary_fmax = PARTITIONS
+    psum_bank_fmax_bytes = PSUM_BANK_BYTES
+    psum_fmax = psum_bank_fmax = gemm_moving_fmax = bn_stats_fmax = PSUM_BANK_BYTES // 4
+    psum_num_banks = PSUM_BANKS
+    psum_min_align = 4
+    sbuf_min_align = 1
+
+    @property
+    def sbuf_size_bytes(self) -> int:
+        return PARTITIONS * _chip().sbuf_bytes
+
+    @property
+    def sbuf_fmax_bytes(self) -> int:
+        return _chip().usable_sbuf_bytes - 8  # On trn2 the SDK reports 212,984.
+
+    @property
+    def sbuf_fmax(self) -> int:
+        return self.sbuf_fmax_bytes // 4
+
+    total_available_sbuf_size = sbuf_fmax_bytes
+
+
+tile_size = TileSize()

@@ -1,0 +1,89 @@
+"""Do the tiles that are live together fit SBUF and PSUM? A tile is live from its first use to its last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .._errors import locate, refusal
+from .._hardware import COMPILER_SBUF_BYTES, PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, PSUM_BYTES, QUADRANT, Chip
+from .._layout import PSUM, SBUF, MemoryRegion
+from .._storage import Storage
+from .._trace import Trace
+from . import Report
+
+_GRAIN = 32
+"""Placed tiles are counted in pieces of this many bytes."""
+
+
+class Peak(NamedTuple):
+    bytes: int
+    position: int
+
+
+def check_capacity(trace: Trace, chip: Chip, report: Report) -> int:
+    """Raise if the kernel cannot fit, report if it barely does, and return its peak bytes of each SBUF partition."""
+    limit = chip.usable_sbuf_bytes
+    peak = peak_use(trace, SBUF)
+    if peak.bytes > limit - COMPILER_SBUF_BYTES:
+        message = f"{peak.bytes:,} bytes of each SBUF partition are live here{_largest(trace, SBUF, peak)}"
+        remedy = "use smaller tiles or hold fewer at once"
+        site = trace.steps[peak.position][2]
+        if peak_use(trace, SBUF, packed=True).bytes > limit:
+            raise refusal("G1", f"{message}, and {chip.name} has {limit:,} to give; {remedy}", site)
+        report("M8", f"{message}; above {limit - COMPILER_SBUF_BYTES:,} the compiler may spill, so {remedy}", site)
+
+    banks = peak_use(trace, PSUM, unit=PSUM_BANK_BYTES)
+    if banks.bytes > PSUM_BYTES:
+        message = (
+            f"{banks.bytes // PSUM_BANK_BYTES} PSUM banks are live here{_largest(trace, PSUM, banks)}, and there are "
+            f"{PSUM_BANKS}; copy finished sums to SBUF before starting more"
+        )
+        site = trace.steps[banks.position][2]
+        if peak_use(trace, PSUM, packed=True).bytes > PSUM_BYTES:
+            raise refusal("G2", message, site)
+        report("T4", message, site)
+    return peak.bytes
+
+
+def peak_use(trace: Trace, buffer: MemoryRegion, unit: int = 1, packed: bool = False) -> Peak:
+    """The most bytes of a partition that are live at once, with tiles rounded up to `unit`.
+
+    With `packed`, tiles of few partitions lie side by side in the quadrants: a bound that no compiler can beat.
+    """
+    peak, floating, placed = Peak(0, 0), 0, 0
+    users = np.zeros(0, np.int32)  # How many live placed tiles cover each grain.
+    for position, change, tile in _events(trace, buffer):
+        size = -(-tile.extent.row_bytes // unit) * unit
+        if tile.extent.address is None:
+            share = -(-tile.extent.rows // QUADRANT) * QUADRANT if packed else PARTITIONS
+            floating += change * (size * share // PARTITIONS)
+        else:
+            first, end = tile.extent.address[1] // _GRAIN, -(-(tile.extent.address[1] + size) // _GRAIN)
+            if end > len(users):
+                users = np.pad(users, (0, end - len(users)))
+            users[first:end] += change
+            placed = int(np.count_nonzero(users)) * _GRAIN
+        if floating + placed > peak.bytes:
+            peak = Peak(floating + placed, position)
+    return peak
+
+
+def _used(trace: Trace, buffer: MemoryRegion) -> Iterator[Storage]:
+    return (tile for tile in trace.tiles if tile.first_use >= 0 and tile.extent.buffer is buffer)
+
+
+def _events(trace: Trace, buffer: MemoryRegion) -> list[tuple[int, int, Storage]]:
+    """(position, +1 or -1, tile) as tiles come to life and die. The operands of one instruction are live together."""
+    events = [(tile.first_use, 1, tile) for tile in _used(trace, buffer)]
+    events += [(tile.last_use, -1, tile) for _, _, tile in events]
+    events.sort(key=lambda event: event[0])
+    return events
+
+
+def _largest(trace: Trace, buffer: MemoryRegion, peak: Peak) -> str:
+    live = (tile for tile in _used(trace, buffer) if tile.first_use <= peak.position <= tile.last_use)
+    tile = max(live, key=lambda tile: tile.extent.row_bytes)
+    return f" (the largest tile, of {tile.extent.row_bytes:,} bytes, is from {locate(tile.site)})"

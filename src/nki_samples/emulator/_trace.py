@@ -1,0 +1,29 @@
+"""The record of what one core issued. It holds no data, so it is the same for any values of the inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ._errors import refusal
+from ._op import Step
+from ._storage import Storage
+
+
+@dataclass
+class Trace:
+    steps: list[Step] = field(default_factory=list)
+    tiles: list[Storage] = field(default_factory=list)
+    """Allocations in SBUF and PSUM."""
+    after: dict[int, list[int]] = field(default_factory=dict)
+    """For a step, the earlier ones that `depends_on` makes it wait for."""
+    in_order: list[range] = field(default_factory=list)
+    """The steps inside each `no_reorder` block."""
+    branches: list[int] = field(default_factory=list)
+    """The steps that read a register to decide a run-time branch; no instruction moves across one."""
+    overwrites: set[int] = field(default_factory=set)
+    """The steps that replaced a value in shared HBM by a different one."""
+
+    def order(self, consumer: int, producers: list[int]) -> None:
+        if any(producer >= consumer for producer in producers):
+            raise refusal("K2", "depends_on names an instruction that is issued later; issue the producer first")
+        self.after.setdefault(consumer, []).extend(producers)
