@@ -6,6 +6,7 @@ is free to put a batch in front.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,10 @@ class Arrays:
         return np.arange(count, dtype=np.int64)
 
     @staticmethod
+    def integers(values: Sequence[int]) -> Array:
+        return np.array(values, dtype=np.int64)
+
+    @staticmethod
     def cast(x: Array, dtype: str) -> Array:
         """To an NKI dtype or "int64", by C's rules. Rounding into a destination is the executor's job."""
         return np.asarray(x).astype(STORED_AS.get(dtype, dtype), copy=False)
@@ -77,6 +82,28 @@ class Arrays:
     @staticmethod
     def swap(x: Array, first: int, second: int) -> Array:
         return x.swapaxes(first, second)
+
+    @staticmethod
+    def take(x: Array, positions: Array, axis: int = -1) -> Array:
+        """The elements at `positions` along one dimension. The other dimensions broadcast."""
+        rank = max(x.ndim, positions.ndim)
+        return np.take_along_axis(x[(None,) * (rank - x.ndim)], positions[(None,) * (rank - positions.ndim)], axis)
+
+    @staticmethod
+    def concatenate(parts: Sequence[Array]) -> Array:
+        """Join along the last dimension. The other dimensions broadcast, and a number is one element."""
+        arrays = [np.atleast_1d(part) for part in parts]
+        outer = np.broadcast_shapes(*{array.shape[:-1] for array in arrays})
+        return np.concatenate([np.broadcast_to(array, outer + array.shape[-1:]) for array in arrays], axis=-1)
+
+    @staticmethod
+    def argsort(x: Array) -> Array:
+        """The positions that sort the last dimension upwards. Equal elements keep their order."""
+        return np.argsort(x, axis=-1, kind="stable")
+
+    def accumulate(self, operator: str, x: Array) -> Array:
+        """Each partial result of `reduce` over the last dimension, taken from left to right."""
+        return self._REDUCERS[operator].accumulate(x, axis=-1, dtype=x.dtype)
 
     def reduce(self, operator: str, x: Array, axis: int = -1) -> Array:
         """Reduce one dimension to size 1 with the NKI operator of that name."""

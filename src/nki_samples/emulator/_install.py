@@ -10,7 +10,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-MODULES = ("nki", "nki.isa", "nki.isa.constants", "nki.language")
+MODULES = ("nki", "nki.collectives", "nki.isa", "nki.isa.constants", "nki.language", "nki.typing")
 
 
 @cache

@@ -109,6 +109,9 @@ OPERATORS = {
         Operator("left_shift", lambda xp, a, b: a << b, bitwise=True),
         Operator("right_shift", lambda xp, a, b: a >> b, bitwise=True),
         Operator("invert", lambda xp, a, b: ~a, bitwise=True, unary=True),
+        Operator("average"),  # Only for tensor_partition_reduce.
+        *(Operator(name) for name in ("divide", "mod", "fmod")),  # The names exist, but no engine has them.
+        _activation("prelu", lambda xp, x: xp.maximum(x, 0)),  # Only activate2 can give it a slope.
         _both("abs", lambda xp, x: xp.abs(x)),
         _both("square", lambda xp, x: x * x, generation=4),
         _both("relu", lambda xp, x: xp.maximum(x, 0), generation=4),

@@ -25,6 +25,12 @@ else:
             return _allocate(shape, dtype, buffer, name, address)
 
 
+def require_tensors(**arguments: Any) -> None:
+    for name, argument in arguments.items():
+        if not isinstance(argument, NkiTensor):
+            raise refusal("P20", f"{name} is {argument!r}; it must be a tensor")
+
+
 def ds(start: Any, size: int) -> slice | DynamicSlice:
     if isinstance(start, NkiTensor | VirtualRegister):
         return DynamicSlice(start, size)
