@@ -1,0 +1,5 @@
+"""Runs, times and compiles kernels. The only code that calls the SDK's compiler and runtime. See docs/devices.md."""
+
+from ._machine import DeviceError
+
+__all__ = ["DeviceError"]

@@ -1,0 +1,98 @@
+"""What this machine has of the Neuron SDK and of Neuron devices, and the settings under which the SDK is called."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ..emulator._hardware import find_chip
+from ..emulator._install import sdk_present
+
+TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
+CORES_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
+TOOLS_FOLDER = "/opt/aws/neuron/bin"
+
+NO_SDK = (
+    'the Neuron SDK is not installed; run `pip install "neuronx-cc==2.*" nki` with the Neuron pip index as an extra '
+    "index (the packages of those names on PyPI are placeholders)"
+)
+NO_DEVICE = (
+    "no Neuron device was found ({why}); use a Trn1, Trn2, Trn3 or Inf2 instance with the system packages "
+    "aws-neuronx-dkms, aws-neuronx-runtime-lib, aws-neuronx-collectives and aws-neuronx-tools installed"
+)
+
+
+class DeviceError(RuntimeError):
+    """The Neuron SDK or a device is needed, and is absent, of another kind, or failed."""
+
+
+@dataclass(frozen=True)
+class Device:
+    instance_type: str
+    target: str
+
+
+def require_sdk() -> None:
+    if not sdk_present():
+        raise DeviceError(NO_SDK)
+
+
+def run_tool(name: str, *arguments: str, folder: Path | None = None) -> str:
+    """What a program of aws-neuronx-tools prints."""
+    program = shutil.which(name) or shutil.which(name, path=TOOLS_FOLDER)
+    if program is None:
+        raise DeviceError(f"{name} is not on the PATH")
+    done = subprocess.run([program, *arguments], cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        said = (done.stderr.strip() or done.stdout.strip())[-2000:]
+        raise DeviceError(f"{name} failed with status {done.returncode}: {said}")
+    return done.stdout
+
+
+@cache
+def find_device() -> Device:
+    """This machine's kind of device, from the header that `neuron-ls` prints above its table."""
+    require_sdk()
+    try:
+        listing = run_tool("neuron-ls")
+    except DeviceError as fault:
+        raise DeviceError(NO_DEVICE.format(why=fault)) from None
+    found = re.search(r"^instance-type: *((trn[123]|inf2)\S*)", listing, re.MULTILINE)
+    if found is None:
+        raise DeviceError(NO_DEVICE.format(why="neuron-ls names no instance type that runs NKI"))
+    return Device(found[1], find_chip(found[2]).name)
+
+
+def has_device() -> bool:
+    try:
+        find_device()
+    except DeviceError:
+        return False
+    return True
+
+
+@contextmanager
+def sdk_settings(target: str, lnc: int) -> Iterator[None]:
+    """The variables through which the SDK takes these options. NKI_SIMULATOR would divert a launch from the device."""
+    settings = {TARGET_VARIABLE: target, CORES_VARIABLE: str(lnc), "NKI_SIMULATOR": None}
+    before = {name: os.environ.get(name) for name in settings}
+    _set_variables(settings)
+    try:
+        yield
+    finally:
+        _set_variables(before)
+
+
+def _set_variables(settings: dict[str, str | None]) -> None:
+    for name, value in settings.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
