@@ -11,8 +11,9 @@ from ._core import NeedsValues
 from ._errors import NotEmulatedError
 from ._hardware import find_chip, find_cores
 from ._launch import Launch
-from ._nki import Kernel
+from ._private import PrivateCopy, sdk_is_loaded
 from ._profile import Profile
+from ._wrapped import prepared, unwrap
 
 _recorders: ContextVar[tuple[list[Profile], ...]] = ContextVar("recorders", default=())
 
@@ -21,13 +22,17 @@ class _Launcher:
     """A kernel bound to a chip and a number of cores."""
 
     def __init__(self, kernel: Callable[..., Any], target: str | None, lnc: int | None, strict: bool) -> None:
-        if not callable(kernel):
-            raise TypeError(f"kernel is {kernel!r}; pass a function, usually one under @nki.jit")
-        self.function, in_brackets = (kernel.func, kernel.lnc) if isinstance(kernel, Kernel) else (kernel, None)
-        if None not in (lnc, in_brackets) and lnc != in_brackets:
-            raise ValueError(f"lnc is {lnc}, but the kernel's brackets ask for {in_brackets} cores; give one of them")
-        self.chip, self.lnc, self.strict = find_chip(target), find_cores(in_brackets or lnc), strict
-        self.has_grid = in_brackets is not None or self.lnc > 1
+        self.kernel = kernel
+        self.function, asked = unwrap(kernel, lnc)
+        self.chip, self.lnc, self.strict = find_chip(target), find_cores(asked), strict
+        self.has_grid = unwrap(kernel)[1] is not None or self.lnc > 1
+
+    def call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        """The function and its arguments, bound to the emulator's `nki`."""
+        call = (self.function, *prepared(self.kernel, args, kwargs))
+        return PrivateCopy()(call) if sdk_is_loaded() else call
 
     def new_launch(self, arithmetic: bool) -> Launch:
         return Launch(self.chip, self.lnc, self.has_grid, self.strict, arithmetic)
@@ -61,7 +66,7 @@ def simulate(
 
     def run(*args: Any, **kwargs: Any) -> Any:
         launch = launcher.new_launch(arithmetic=True)
-        results = launch.run(launcher.function, args, kwargs, deliver=True)
+        results = launch.run(*launcher.call(args, kwargs), deliver=True)
         if _recorders.get():
             launcher.recorded(launch)
         return results
@@ -79,12 +84,13 @@ def profile(
     launcher = _Launcher(kernel, target, lnc, strict)
 
     def run(*args: Any, **kwargs: Any) -> Profile:
+        call = launcher.call(args, kwargs)
         launch = launcher.new_launch(arithmetic=False)
         try:
-            launch.run(launcher.function, args, kwargs, deliver=False)
+            launch.run(*call, deliver=False)
         except NeedsValues:
             launch = launcher.new_launch(arithmetic=True)
-            launch.run(launcher.function, args, kwargs, deliver=False)
+            launch.run(*call, deliver=False)
         return launcher.recorded(launch)
 
     return run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from ._nki import Kernel
@@ -23,7 +24,7 @@ class Wrapped:
 
 def is_from_sdk(value: Any) -> bool:
     """Whether the SDK defines this function or class, or the class of this object."""
-    owner = value if isinstance(value, type | type(is_from_sdk)) else type(value)
+    owner = value if isinstance(value, type | FunctionType) else type(value)
     return str(owner.__module__).partition(".")[0] == "nki"
 
 
@@ -35,6 +36,10 @@ def unwrap(kernel: Any, lnc: int | None = None) -> tuple[Callable[..., Any], int
     """The plain function, and the number of cores that its brackets or `lnc` ask for, if either does."""
     if not callable(kernel):
         raise TypeError(f"kernel is {kernel!r}; pass a function, usually one under @nki.jit")
+    if type(kernel).__module__.startswith("neuronxcc."):
+        raise TypeError(
+            "kernel is under a decorator of neuronxcc.nki; port it to `import nki` (see `nki-samples lint`)"
+        )
     if isinstance(kernel, Wrapped):
         function, in_brackets = unwrap(kernel.kernel, kernel.lnc)
     elif isinstance(kernel, Kernel):
