@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from ._arguments import Arguments, map_leaves
-from ._context import running_core
+from ._context import running_core, watched_cores
 from ._core import Core
 from ._errors import KernelHazard, Site, locate, refusal, source_line
 from ._hardware import Chip
@@ -30,6 +31,8 @@ class Launch:
         self.ops: dict[Any, Op] = {}
         self.team = Team(lnc)
         self.cores = [Core(self, rank) for rank in range(lnc)]
+        if (watched := watched_cores.get()) is not None:
+            watched.extend(self.cores)
         self.has_specs = False
         self.sbuf_peak_bytes = 0
         self._shared: list[NkiTensor] = []
@@ -69,14 +72,23 @@ class Launch:
     def _check(self, results: Any, arguments: Arguments, site: Site) -> None:
         self.sbuf_peak_bytes = max(check_capacity(core.trace, self.chip, self.report) for core in self.cores)
         if self.lnc > 1:
-            if self.cores[0].branch_values != self.cores[1].branch_values:
-                raise refusal(
-                    "K1", "the two cores took different run-time branches; give both the same trip counts", site
-                )
+            self._check_branches()
             check_races([core.trace for core in self.cores], self.report)
         map_leaves(results, lambda leaf, path: check_output(self, leaf, path, arguments, site), "result")
         for tensor in arguments.written():
             check_written_argument(self, tensor, site)
+
+    def _check_branches(self) -> None:
+        for number, values in enumerate(zip_longest(*(core.branch_values for core in self.cores))):
+            if values[0] != values[1]:
+                trace = self.cores[values[0] is None].trace
+                decided = " and ".join("no branch" if value is None else str(value) for value in values)
+                raise refusal(
+                    "K1",
+                    f"the two cores part at this run-time branch ({decided}), which hangs the chip or gives wrong "
+                    "results; give both the same trip counts",
+                    trace.steps[trace.branches[number]][2],
+                )
 
     def share(self, number: int, tensor: NkiTensor) -> NkiTensor:
         """The n-th allocation in shared HBM is one tensor on both cores."""

@@ -1,0 +1,5 @@
+"""`python -m nki_samples`."""
+
+from .cli import main
+
+main()

@@ -1,0 +1,14 @@
+"""For each kernel, how to make its inputs and which oracle judges it. The command, tests and benchmarks all read it."""
+
+from .attention import FLASH_ATTN_BWD, FLASH_FWD
+from .entry import Case, Entry, Workload, WorkloadError
+
+__all__ = ["CATALOGUE", "Case", "Entry", "Workload", "WorkloadError", "find_entry"]
+
+CATALOGUE = {entry.name: entry for entry in (FLASH_FWD, FLASH_ATTN_BWD)}
+
+
+def find_entry(name: str) -> Entry:
+    if name not in CATALOGUE:
+        raise WorkloadError(f"there is no kernel named {name!r}; the kernels are {', '.join(CATALOGUE)}")
+    return CATALOGUE[name]

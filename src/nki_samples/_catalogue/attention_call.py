@@ -1,0 +1,112 @@
+"""One attention problem in PyTorch's layout, as calls of the two kernels and as verdicts on their results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..emulator import Spec
+from ..kernels.attention import FlashConfig
+from ..oracles import AttentionOptions, Verdict, attention, attention_gradients, judge, lse_from_tiles, lse_to_tiles
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def swapped(x: Any) -> Any:
+    """An array or a Spec with its last two dimensions swapped."""
+    if isinstance(x, Spec):
+        return Spec((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype)
+    return np.ascontiguousarray(x.swapaxes(-1, -2))
+
+
+@dataclass
+class AttentionCall:
+    """q, k, v and dy are (B, heads, S, D): all arrays, or all Specs."""
+
+    q: Any
+    k: Any
+    v: Any
+    dy: Any
+    options: AttentionOptions = field(default_factory=AttentionOptions)
+    config: FlashConfig = field(default_factory=FlashConfig)
+    mixed_precision: bool = True
+    dlse: np.ndarray | None = None
+
+    @property
+    def forward_dtype(self) -> str:
+        name = str(self.q.dtype)
+        return "bfloat16" if name == "float32" and self.mixed_precision else name
+
+    @property
+    def visible_pairs(self) -> int:
+        """Of a query and a key that the compile-time masks let it see."""
+        batch, heads, q_len, _ = self.q.shape
+        (left, right), k_len = self.options.window, self.k.shape[2]
+        right = 0 if self.options.causal else right
+        positions = np.arange(q_len) + self.options.q_offset
+        first = np.maximum(positions - left, 0) if left >= 0 else np.zeros_like(positions)
+        end = np.minimum(positions + right + 1, k_len) if right >= 0 else k_len
+        return batch * heads * int(np.maximum(end - first, 0).sum())
+
+    def _shared_options(self) -> dict[str, Any]:
+        options = self.options
+        same_name = ("softcap", "sinks", "q_offset", "key_mask", "segment_ids", "q_segment_ids", "dropout_p")
+        return {
+            "softmax_scale": options.scale,
+            "use_causal_mask": options.causal,
+            "window": options.window,
+            "mixed_precision": self.mixed_precision,
+            "config": self.config,
+            **{name: getattr(options, name) for name in same_name},
+        }
+
+    def _seed(self) -> np.ndarray | None:
+        return np.array([self.options.seed]).astype(np.int32) if self.options.dropout_p else None
+
+    def forward(self) -> Call:
+        v = swapped(self.v) if self.config.should_transpose_v else self.v
+        return (swapped(self.q), swapped(self.k), v, self._seed(), self.options.bias), self._shared_options()
+
+    def backward(self, forward_results: tuple[np.ndarray, np.ndarray] | None = None) -> Call:
+        """By default o and lse are the oracle's, so that the backward pass is judged alone."""
+        o: Any
+        lse: Any
+        if isinstance(self.q, Spec):
+            o, lse = self.dy, Spec((*self.q.shape[:2], 128, -(-self.q.shape[2] // 128)), "float32")
+        elif forward_results is None:
+            o, lse = self._exact[0].astype(self.q.dtype), lse_to_tiles(self._exact[1].astype(np.float32))
+        else:
+            o, lse = forward_results
+        kwargs = self._shared_options()
+        if self.options.bias is not None:
+            kwargs["return_dbias"] = True
+        if self.dlse is not None:
+            kwargs["dlse"] = lse_to_tiles(self.dlse)
+        return (*map(swapped, (self.q, self.k, self.v, o, self.dy)), lse, self._seed(), self.options.bias), kwargs
+
+    @cached_property
+    def _exact(self) -> tuple[np.ndarray, np.ndarray]:
+        return attention(self.q, self.k, self.v, self.options)
+
+    @cached_property
+    def _plain(self) -> tuple[np.ndarray, np.ndarray]:
+        return attention(self.q, self.k, self.v, self.options, np.dtype(self.forward_dtype))
+
+    @cached_property
+    def _gradients(self) -> list[dict[str, np.ndarray]]:
+        inputs = (self.q, self.k, self.v, self.dy, self.options)
+        return [attention_gradients(*inputs, dtype, self.dlse) for dtype in (None, self.q.dtype)]
+
+    def judge_forward(self, results: Any) -> list[Verdict]:
+        if not self.config.training:
+            return [judge(results, self._exact[0], self._plain[0], "o")]
+        o, lse = results[0], lse_from_tiles(results[1], self.q.shape[2])
+        return [judge(o, self._exact[0], self._plain[0], "o"), judge(lse, self._exact[1], self._plain[1], "lse")]
+
+    def judge_backward(self, results: Any) -> list[Verdict]:
+        exact, plain = self._gradients
+        by_token = (*map(swapped, results[:3]), *results[3:])
+        return [judge(got, exact[name], plain[name], name) for name, got in zip(exact, by_token, strict=True)]

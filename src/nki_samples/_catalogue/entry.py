@@ -1,0 +1,84 @@
+"""What the catalogue holds for a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..oracles import Verdict
+
+
+class WorkloadError(ValueError):
+    """The request makes no sense, as opposed to a kernel that fails on it."""
+
+
+def _option(default: Any, help: str, group: str, least: int | None = None, choices: tuple[str, ...] = ()) -> Any:
+    return field(default=default, metadata={"help": help, "group": group, "least": least, "choices": choices})
+
+
+_FLOATS = ("bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What to run a kernel on. Each field is also an option of the command, and a kernel reads those it needs."""
+
+    dtype: str | None = _option(None, "By default bfloat16, or that of the .npz file.", "Inputs", choices=_FLOATS)
+    seed: int = _option(0, "Of the random inputs and of dropout.", "Inputs", least=0)
+    npz: Path | None = _option(None, "Your own q, k, v and optionally dy; they set the shape.", "Inputs")  # noqa: RUF009
+    layout: str = _option(
+        "kernel", "Of that file: as flash_fwd takes and returns them, or all (B, H, S, D).", "Inputs",
+        choices=("kernel", "bhsd"),
+    )  # fmt: skip
+
+    batch: int = _option(1, "Sequences.", "Attention", least=1)
+    heads: int = _option(1, "Query heads.", "Attention", least=1)
+    kv_heads: int | None = _option(None, "Key and value heads; by default --heads.", "Attention", least=1)
+    seq: int = _option(2048, "Queries in a sequence.", "Attention", least=1)
+    kv_seq: int | None = _option(None, "Keys in a sequence; by default --seq.", "Attention", least=1)
+    head_size: int = _option(128, "Features of a query or key.", "Attention", least=1)
+    value_size: int | None = _option(None, "Features of a value; by default --head-size.", "Attention", least=1)
+    causal: bool = _option(True, "Hide the keys after each query.", "Attention")
+    sliding_window: int | None = _option(None, "See only the last so many keys.", "Attention", least=1)
+    q_offset: int = _option(0, "The position of the first query among the keys.", "Attention")
+    scale: float | None = _option(None, "Of the scores; by default 1 / sqrt(head size).", "Attention")
+    softcap: float | None = _option(None, "Squash the scores into this range.", "Attention")
+    dropout: float = _option(0.0, "The share of weights to drop.", "Attention")
+    mixed_precision: bool = _option(True, "Round float32 operands of the forward pass to bfloat16.", "Attention")
+
+    seq_tile_size: int | None = _option(None, "The most keys on chip at once.", "FlashConfig", least=1)
+    attn_core_tile_size: int | None = _option(None, "The most query tiles on chip at once.", "FlashConfig", least=1)
+    use_dma_transpose: bool = _option(False, "Give transposes to the DMA engines.", "FlashConfig")
+    should_transpose_v: bool = _option(False, "Pass v with its features first.", "FlashConfig")
+    lse_dtype: str | None = _option(None, "Of the forward pass's stored lse.", "FlashConfig", choices=_FLOATS)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of a kernel, and how to judge what it returns."""
+
+    description: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    judge: Callable[[Any], list[Verdict]]
+    """Takes the kernel's results. The oracle runs at the first call only."""
+    flops: int
+    """Useful matmul work, which leaves out hidden elements."""
+    matmul_dtype: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    kernel: Any
+    summary: str
+    make_case: Callable[[Workload, bool], Case]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__
+
+    def case(self, workload: Workload, shapes_only: bool = False) -> Case:
+        """With `shapes_only`, the arguments are Specs: enough for a profile, at any size."""
+        return self.make_case(workload, shapes_only)
