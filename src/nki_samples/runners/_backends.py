@@ -35,8 +35,7 @@ def launcher(
         with sdk_settings(chosen, lnc):
             if backend == "simulator":
                 return importlib.import_module("nki").simulate(on_cores)(*args, **kwargs)
-            device_target(chosen, lnc)
-            _runtime_cores[:] = [lnc]
+            start_runtime(chosen, lnc)
             return on_cores(*args, **kwargs)
 
     return run
@@ -71,3 +70,13 @@ def device_target(target: str | None, lnc: int) -> str:
             "use one process for each core count"
         )
     return wanted
+
+
+def start_runtime(target: str, lnc: int) -> None:
+    """Note that this process is about to use the device, which it then holds until it ends."""
+    device_target(target, lnc)
+    _runtime_cores[:] = [lnc]
+
+
+def runtime_started() -> bool:
+    return bool(_runtime_cores)
