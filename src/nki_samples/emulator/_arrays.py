@@ -93,8 +93,13 @@ class Arrays:
     def concatenate(parts: Sequence[Array]) -> Array:
         """Join along the last dimension. The other dimensions broadcast, and a number is one element."""
         arrays = [np.atleast_1d(part) for part in parts]
-        outer = np.broadcast_shapes(*{array.shape[:-1] for array in arrays})
-        return np.concatenate([np.broadcast_to(array, outer + array.shape[-1:]) for array in arrays], axis=-1)
+        if len(outer := {array.shape[:-1] for array in arrays}) > 1:
+            arrays = [np.broadcast_to(array, np.broadcast_shapes(*outer) + array.shape[-1:]) for array in arrays]
+        return np.concatenate(arrays, axis=-1)
+
+    @staticmethod
+    def sort(x: Array) -> Array:
+        return np.sort(x, axis=-1)
 
     @staticmethod
     def argsort(x: Array) -> Array:
@@ -107,6 +112,10 @@ class Arrays:
 
     def reduce(self, operator: str, x: Array, axis: int = -1) -> Array:
         """Reduce one dimension to size 1 with the NKI operator of that name."""
+        if operator in ("abs_max", "abs_min"):  # They keep the sign, and of equal magnitudes take the last.
+            x = np.flip(x, axis)
+            find = np.argmax if operator == "abs_max" else np.argmin
+            return np.take_along_axis(x, find(np.abs(x), axis=axis, keepdims=True), axis)
         return self._REDUCERS[operator].reduce(x, axis=axis, keepdims=True).astype(x.dtype, copy=False)
 
     def garbage(self, result: Array, invalid: Array, rule: str, message: str) -> Array:

@@ -3,40 +3,36 @@
 from typing import Any
 
 from ..._dtypes import MX_TYPES, STORED_AS
-from ..._errors import not_emulated
 from ..._layout import MemoryRegion
 from ..._tensor import NkiTensor
-from ..operators import OPERATORS, Operator
+from ..operators import OPERATORS
+from .arithmetic import apply_operator as apply_operator
+from .arithmetic import ceil, cos, floor, logical_not, matmul, negative, tan, trunc, where
 from .basics import ds, is_hbm, is_on_chip, is_psum, is_sbuf, ndarray, num_programs, program_id, program_ndim
-from .control import no_reorder
+from .control import dynamic_range, fori_loop, no_reorder, while_loop
 from .creation import empty_like, full, ones, shared_constant, shared_identity_matrix, zeros, zeros_like
-from .movement import load, store
+from .movement import assign as assign
+from .movement import (
+    broadcast_to,
+    device_print,
+    expand_dims,
+    gather_flattened,
+    load,
+    load_transpose2d,
+    store,
+    transpose,
+)
 from .objects import NKIObject, tile_size
+from .reductions import all_, max_, mean, min_, prod, rms_norm, softmax, sum_, var
+from .sampling import dropout, rand, random_seed
 
 __all__ = [
-    "MemoryRegion",
-    "NKIObject",
-    "NkiTensor",
-    "ds",
-    "empty_like",
-    "full",
-    "is_hbm",
-    "is_on_chip",
-    "is_psum",
-    "is_sbuf",
-    "load",
-    "ndarray",
-    "no_reorder",
-    "num_programs",
-    "ones",
-    "program_id",
-    "program_ndim",
-    "shared_constant",
-    "shared_identity_matrix",
-    "store",
-    "tile_size",
-    "zeros",
-    "zeros_like",
+    "MemoryRegion", "NKIObject", "NkiTensor", "broadcast_to", "ceil", "cos", "device_print", "dropout", "ds",
+    "dynamic_range", "empty_like", "expand_dims", "floor", "fori_loop", "full", "gather_flattened", "is_hbm",
+    "is_on_chip", "is_psum", "is_sbuf", "load", "load_transpose2d", "logical_not", "matmul", "mean", "ndarray",
+    "negative", "no_reorder", "num_programs", "ones", "prod", "program_id", "program_ndim", "rand", "random_seed",
+    "rms_norm", "shared_constant", "shared_identity_matrix", "softmax", "store", "tan", "tile_size", "transpose",
+    "trunc", "var", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
 # Names that come from tables. Several would hide a builtin if they were defined in this module.
@@ -45,15 +41,11 @@ TABLED: dict[str, Any] = {
     **MemoryRegion.__members__,
     **OPERATORS,
     "DType": str,
+    "all": all_,
     "bool_": "bool",
     "hbm": MemoryRegion.private_hbm,
+    "max": max_,
+    "min": min_,
+    "sum": sum_,
     **dict.fromkeys(("range", "affine_range", "sequential_range", "static_range"), range),
 }
-
-
-def apply_operator(operator: Operator, *args: Any, **kwargs: Any) -> NkiTensor:
-    raise not_emulated(f"calling {operator}")
-
-
-def assign(target: NkiTensor, value: Any) -> None:
-    raise not_emulated("assignment to a tensor")

@@ -1,0 +1,81 @@
+"""Registers: 32-bit values that exist at run time, for loop bounds, conditions and offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..._context import current_core
+from ..._dtypes import INTEGERS
+from ..._errors import refusal
+from ..._hardware import SYNC
+from ..._layout import PSUM
+from ..._op import NkiInstruction, Op, Operand, instruction, stored
+from ..._tensor import NkiTensor, VirtualRegister
+from . import checks, costs
+from .dma import same_values, transfer
+
+
+def _copying(name: str, cycles: float) -> Callable[..., NkiInstruction]:
+    """An instruction of the sequencer that copies one value. No cost is documented, so `cycles` is an estimate."""
+
+    def define(dst: Operand, src: Operand | int) -> Op:
+        if not isinstance(src, Operand):
+            return Op(reads=(np.int32(src),), writes=(dst,), compute=same_values, cycles={SYNC: cycles})
+        if dst.layout.on_chip and src.layout.on_chip:
+            return Op(reads=(stored(src),), writes=(dst,), compute=same_values, cycles={SYNC: cycles})
+        return Op(reads=(stored(src),), writes=(dst,), compute=same_values, transfer=transfer(dst, src))
+
+    define.__name__ = name
+    return instruction(define)
+
+
+_move = _copying("register_move", 1)
+_load = _copying("register_load", costs.MIN_ISSUE_CYCLES)
+_store = _copying("register_store", costs.MIN_ISSUE_CYCLES)
+
+
+def require_register(name: str, value: Any, writable: bool = False) -> VirtualRegister:
+    if not isinstance(value, VirtualRegister):
+        raise refusal("K5", f"{name} is {value!r}; it must be a register from nisa.register_alloc")
+    if writable and value._frozen:
+        raise refusal(
+            "K5", f"{name} is the index of a dynamic_range loop, which is read-only; move it to a new register"
+        )
+    return value
+
+
+def _one_word(name: str, tensor: Any) -> NkiTensor:
+    """A tensor that a register can be loaded from or stored to."""
+    if not isinstance(tensor, NkiTensor) or tensor.size != 1:
+        raise refusal("K5", f"{name} is {tensor!r}; it must be a tensor with exactly one element")
+    if tensor.buffer is PSUM:
+        raise refusal("M5", f"{name} is {tensor._layout}, and a register reaches only SBUF and HBM; copy it first")
+    if tensor.dtype in INTEGERS:
+        return tensor
+    if tensor.dtype != "float32":
+        raise refusal("K5", f"{name} is {tensor._layout}, but a register holds an integer or a float32; cast it first")
+    checks.hazard("K5", f"{name} is float32, and a register takes its bits unconverted; use an int32 tensor to count")
+    return tensor.view("int32")
+
+
+def register_alloc(x: int | None = None) -> VirtualRegister:
+    register = VirtualRegister(current_core().new_state(1, 1, "int32", "a register"))
+    if x is not None:
+        _move(register, checks.int32("x", x))
+    return register
+
+
+def register_move(dst: VirtualRegister, src: int | VirtualRegister) -> NkiInstruction:
+    value = src if isinstance(src, VirtualRegister) else checks.int32("src", src)
+    return _move(require_register("dst", dst, writable=True), value)
+
+
+def register_load(dst: VirtualRegister, src: NkiTensor) -> NkiInstruction:
+    return _load(require_register("dst", dst, writable=True), _one_word("src", src))
+
+
+def register_store(dst: NkiTensor, src: VirtualRegister) -> NkiInstruction:
+    return _store(_one_word("dst", dst), require_register("src", src))
