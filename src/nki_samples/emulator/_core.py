@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import inspect
 from collections.abc import Callable
 from enum import Enum
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from . import _psum
 from ._allocation import new_layout
 from ._dtypes import STORED_AS
-from ._errors import calling_site, refusal
+from ._errors import Site, calling_site, refusal
 from ._executor import Executor
+from ._gathered_columns import check_gathered_columns, gathers_columns
 from ._hardware import INSTRUCTION_CAP, PARTITIONS, PSUM_BYTES, SYNC
 from ._layout import PSUM, SBUF, SHARED_HBM, Extent, Layout, MemoryRegion
 from ._op import Form, Op, Operand, Read
@@ -22,8 +24,8 @@ from ._trace import Trace
 if TYPE_CHECKING:
     from ._launch import Launch
 
-BRANCH_LIMIT = 100_000
-"""How often one run-time loop may repeat before the emulator takes it for endless."""
+STALLED_PASSES, STALLED_INSTRUCTIONS = 1_000, 50_000
+"""A `while` loop that exceeds both while its register comes no nearer to zero is taken for endless."""
 
 
 class NeedsValues(BaseException):
@@ -33,11 +35,14 @@ class NeedsValues(BaseException):
 class Core:
     def __init__(self, launch: Launch, rank: int) -> None:
         self.launch, self.rank, self.chip = launch, rank, launch.chip
-        self.trace = Trace()
+        self.trace = Trace(rank)
         self.executor = Executor(self) if launch.arithmetic else None
-        self.branch_values: list[int] = []
-        """What decided each run-time branch; both cores must agree."""
-        self._branches_taken: Counter[Any] = Counter()
+        self.decisions: list[tuple[int, Site]] = []
+        """The outcome and the place of each run-time branch; both cores must agree."""
+        self._open_loops: dict[Any, tuple[float, int, int]] = {}
+        """For each `while` loop: its register's least magnitude, the passes since, and where in the trace that was."""
+        self._cap = INSTRUCTION_CAP
+        """The position that no step may reach. Passes of a run-time loop are not unrolled, so each moves it on."""
         self._shared_allocations = 0
         self._placed: dict[MemoryRegion, Memory] = {}
         self._engine_state: dict[str, NkiTensor] = {}
@@ -118,7 +123,10 @@ class Core:
             self.launch.report(rule, message, site)
         for name, operand in op.engine_state:
             if name not in self._engine_state:
-                self._engine_state[name] = self.new_state(PARTITIONS, operand.free_size, operand.dtype, name)
+                state = self._engine_state[name] = self.new_state(PARTITIONS, operand.free_size, operand.dtype, name)
+                if operand.initial is not None:
+                    state._memory.view(state._layout)[...] = operand.initial
+                    state._memory.mark_written(state._layout)
             tensors.append(self._engine_state[name])
         storages = [tensor._storage for tensor in tensors]
         for storage in storages:
@@ -128,7 +136,7 @@ class Core:
         for operand in op.writes:
             storages[operand.slot].written = True
         steps.append((op, storages, site))
-        if position >= INSTRUCTION_CAP and not self.branch_values:
+        if position >= self._cap:
             raise refusal(
                 "K4",
                 f"the kernel unrolls into more than {INSTRUCTION_CAP:,} instructions, the compiler's cap; "
@@ -158,6 +166,8 @@ class Core:
         finally:
             self._in_definition = None
         op.name, op.hazards, op.engine_state = define.__name__, tuple(hazards), tuple(states)
+        if any(map(gathers_columns, operands)):
+            check_gathered_columns(op, inspect.signature(define).bind(*positional, **keywords).arguments)
         op.reads = tuple(Read(read, Form.FLOAT) if type(read) is Operand else read for read in op.reads)
         read = [read.operand for read in op.reads if type(read) is Read]
         op.inputs = (*read, *(operand.index for operand in (*read, *op.writes) if operand.index is not None))
@@ -175,20 +185,35 @@ class Core:
             raise refusal("K5", "this loop depends on an argument given as a Spec; pass that argument as an array")
         if cell._memory.undefined(cell._layout) is not None:
             raise refusal("M7", "this loop depends on a register whose value is undefined; load or move a value first")
-        self.count_repeat(calling_site())
         self.trace.branches.append(self.issue(branch, (cell,), {}))
-        self.branch_values.append(int(cell._memory.view(cell._layout)[0, 0]))
-        return self.branch_values[-1]
+        return int(cell._memory.view(cell._layout)[0, 0])
 
-    def count_repeat(self, loop: Any) -> None:
-        """Note one more pass of a run-time loop."""
-        self._branches_taken[loop] += 1
-        if self._branches_taken[loop] > BRANCH_LIMIT or len(self.trace.steps) > INSTRUCTION_CAP:
+    def decide(self, outcome: int) -> None:
+        """Note a trip count, or whether a loop goes on."""
+        self.decisions.append((outcome, calling_site()))
+
+    def loop_goes_on(self, cell: NkiTensor) -> bool:
+        """Whether a register is not zero, which is all that the cores must agree on in a `while` loop."""
+        distance, loop = abs(self.branch_on(cell)), calling_site()
+        self.decide(distance != 0)
+        nearest, passes, start = self._open_loops.pop(loop, (inf, 0, 0))
+        if distance == 0:  # An inner loop starts afresh in each pass of an outer one.
+            return False
+        if distance < nearest:
+            nearest, passes, start = distance, 0, len(self.trace.steps)
+        if passes > STALLED_PASSES and len(self.trace.steps) - start > STALLED_INSTRUCTIONS:
             raise refusal(
                 "K5",
-                f"this run-time loop has not ended after {self._branches_taken[loop] - 1:,} passes and is taken for "
-                "endless; its body must bring the register to zero",
+                f"this run-time loop has made {passes:,} passes without its register coming nearer to zero, and is "
+                "taken for endless; its body must bring the register to zero",
             )
+        self._open_loops[loop] = nearest, passes + 1, start
+        self.begin_pass()
+        return True
+
+    def begin_pass(self) -> None:
+        """Note one more pass of a run-time loop."""
+        self._cap = len(self.trace.steps) + INSTRUCTION_CAP
 
     def meet(self, op: Op, parcel: Any) -> Any:
         """Hand a parcel to the other core and wait for its own."""

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._arrays import Arrays
-from ._dtypes import STORED_AS
 from ._errors import calling_site, locate, refusal
 from ._hardware import QUADRANT, TENSOR
 from ._indirect import Addresses
 from ._layout import SHARED_HBM
 from ._op import Form, Op, Operand, Read
 from ._rounding import narrow, widen
-from ._storage import UNSIGNED
+from ._storage import UNSIGNED, bits_differ
 from ._tensor import NkiTensor
 
 if TYPE_CHECKING:
@@ -112,7 +111,10 @@ class Executor:
                 junk[len(values) - 1] = undefined.reshape(operand.partitions, operand.free_size)
                 cause = cause or memory.cause or f"{locate(calling_site())} read {operand} where nothing was written"
                 if operand not in op.writes:  # An instruction that leaves a part as it was has not read that part.
-                    self.core.hazard("N9", f"{op.name} reads undefined values from {operand}; write or memset it first")
+                    remedy = "write it first" + " (if the other core does, that is a race)" * self._is_contended(
+                        operand
+                    )
+                    self.core.hazard("N9", f"{op.name} reads undefined values from {operand}; {remedy}")
             elif form is Form.WEIGHTS and operand.index is None and layout.extent.address is None:
                 memory.widened[layout] = values[-1]
         return values, junk, cause
@@ -124,6 +126,8 @@ class Executor:
             raise refusal("M7", f"the run-time index of {operand} is undefined; write it before {op.name} uses it")
         group = QUADRANT if TENSOR in op.cycles else _GPSIMD_GROUP
         index = index_memory.view(operand.index.layout)
+        if self._is_contended(operand):
+            self.core.trace.indices[len(self.core.trace.steps) - 1, operand.slot] = index.copy()
         return Addresses(operand.layout, tensors[operand.slot]._memory, index, group, op.skips_out_of_bounds)
 
     def _compute(self, op: Op, values: list[Any]) -> Sequence[np.ndarray]:
@@ -136,11 +140,11 @@ class Executor:
     def _compute_with_junk(
         self, op: Op, values: list[Any], junk: dict[int, np.ndarray]
     ) -> tuple[Sequence[np.ndarray], Sequence[Mask]]:
-        trials = []
-        for filler in _JUNK_VALUES:
-            self.xp.junk = filler
+        trials: list[list[np.ndarray]] = []
+        for fillers in _fillers(op, values, len(junk)):
             filled = list(values)
-            for position, mask in junk.items():
+            self.xp.junk = _JUNK_VALUES[len(trials) % len(_JUNK_VALUES)]
+            for (position, mask), filler in zip(junk.items(), fillers, strict=True):
                 dtype = values[position].dtype
                 filled[position] = np.where(
                     mask, narrow(np.asarray(filler), dtype.name).astype(dtype), values[position]
@@ -181,8 +185,7 @@ class Executor:
         memory.prepare_write()
         kept = np.logical_or.reduce([mask.reshape(layout.shape) for mask in skipped]) if skipped else None
         if operand.index is not None:
-            addresses = self._addresses(op, operand, tensors)
-            addresses.write(result, undefined, addresses.valid if kept is None else addresses.valid & ~kept)
+            self._scatter(op, operand, tensors, result, undefined, kept)
             return
         target = memory.view(layout)
         if kept is not None and kept.any():
@@ -191,10 +194,26 @@ class Executor:
             undefined = np.where(
                 kept, False if was_undefined is None else was_undefined, undefined is not None and undefined
             )
-        if layout.buffer is SHARED_HBM and self.core.launch.lnc > 1:
+        if self._is_contended(operand):
             self._note_overwrite(operand, tensors, result)
         target[...] = result
         memory.mark_written(layout, undefined)
+
+    def _scatter(
+        self, op: Op, operand: Operand, tensors: list[NkiTensor], result: np.ndarray, undefined: Mask, kept: Mask
+    ) -> None:
+        addresses = self._addresses(op, operand, tensors)
+        chosen = addresses.valid if kept is None else addresses.valid & ~kept
+        if self._is_contended(operand) and addresses.differs(result, chosen):
+            self.core.trace.overwrites.add(len(self.core.trace.steps) - 1)
+        addresses.write(result, undefined, chosen)
+        if addresses.differs(result, chosen):
+            self.core.hazard(
+                "M10", f"{op.name} scatters different values to one place, in no defined order; make the indices unique"
+            )
+
+    def _is_contended(self, operand: Operand) -> bool:
+        return operand.buffer is SHARED_HBM and self.core.launch.lnc > 1
 
     def _note_overwrite(self, operand: Operand, tensors: list[NkiTensor], result: np.ndarray) -> None:
         """Two cores may store to one place if they store the same; the race check needs to know when they do not."""
@@ -202,10 +221,19 @@ class Executor:
         undefined = memory.undefined(layout)
         if undefined is not None and undefined.all():
             return
-        unsigned = UNSIGNED[layout.itemsize]
-        differs = memory.view(layout).view(unsigned) != result.astype(STORED_AS[layout.dtype]).view(unsigned)
+        differs = bits_differ(memory.view(layout), result)
         if (differs if undefined is None else differs & ~undefined).any():
             self.core.trace.overwrites.add(len(self.core.trace.steps) - 1)
+
+
+def _fillers(op: Op, values: list[Any], count: int) -> list[list[Any]]:
+    """For each trial, what stands for the junk in each of `count` inputs."""
+    trials = [[filler] * count for filler in _JUNK_VALUES]
+    if count > 1:  # Junk in one input need not equal junk in another.
+        trials.append([_JUNK_VALUES[1 + at % 2] for at in range(count)])
+    if op.tests_equality:  # Nor need it differ from what it is compared with.
+        trials += [[value] * count for value in values if value is not None]
+    return trials
 
 
 def _in_form(value: np.ndarray, form: Form) -> np.ndarray:

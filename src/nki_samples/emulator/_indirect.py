@@ -7,7 +7,7 @@ import numpy as np
 from ._dtypes import STORED_AS
 from ._errors import refusal
 from ._layout import Layout
-from ._storage import Memory
+from ._storage import Memory, bits_differ
 
 
 class Addresses:
@@ -16,27 +16,18 @@ class Addresses:
     def __init__(self, layout: Layout, memory: Memory, index: np.ndarray, group: int, skip: bool) -> None:
         """`group` is the number of partitions that share one list of column indices."""
         assert layout.indirection is not None
-        kind, stride, bound = layout.indirection
         self.layout, self.memory = layout, memory
-
-        steps = _steps(layout, index.astype(np.int64), group)
-        within_row = layout.start_byte // layout.itemsize + steps * stride
-        for axis in range(1 if layout.on_chip or kind == "vector" else 0, len(layout.shape)):
-            within_row = within_row + _along(axis, layout) * layout.strides[axis]
-        inside = (within_row >= layout.low_byte // layout.itemsize) & (within_row < layout.end_byte // layout.itemsize)
-        valid = inside & (steps >= 0) & (steps < bound)
-        if not skip and not valid.all():
-            worst = np.broadcast_to(steps, valid.shape)[~valid][0]
+        offsets, self.valid = element_offsets(layout, index, group)
+        if not skip and not self.valid.all():
+            worst = np.broadcast_to(_steps(layout, index, group), layout.shape)[~self.valid][0]
             raise refusal(
                 "M10",
-                f"the run-time index {worst} takes {layout} outside its tensor, whose indexed dimension has {bound} "
-                "slices; an index counts slices of that dimension, not elements",
+                f"the run-time index {worst} takes {layout} outside its tensor, whose indexed dimension has "
+                f"{layout.indirection.bound} slices; an index counts slices of that dimension, not elements",
             )
-        rows = layout.first_partition + _along(0, layout) if layout.on_chip else 0
-        self.valid = np.broadcast_to(valid, layout.shape)
-        self.positions = np.broadcast_to(
-            rows * (memory.row_bytes // layout.itemsize) + within_row * valid, layout.shape
-        )
+        self.positions = offsets * self.valid
+        if layout.on_chip:
+            self.positions += (layout.first_partition + _along(0, layout)) * (memory.row_bytes // layout.itemsize)
 
     def _elements(self) -> np.ndarray:
         return self.memory.data.view(STORED_AS[self.layout.dtype])
@@ -52,11 +43,29 @@ class Addresses:
         undefined = ~self._flags()[self.positions].all(axis=-1) & self.valid
         return values, undefined if undefined.any() else None
 
+    def differs(self, values: np.ndarray, chosen: np.ndarray) -> bool:
+        """Whether any chosen element holds a defined value other than its own in `values`."""
+        held, undefined = self.read()
+        return bool((bits_differ(held, values) & (chosen if undefined is None else chosen & ~undefined)).any())
+
     def write(self, values: np.ndarray, undefined: np.ndarray | None, valid: np.ndarray) -> None:
         positions = self.positions[valid]
         self._elements()[positions] = values[valid]
         if undefined is not None or not self.memory.all_defined:
             self._flags()[positions] = 1 if undefined is None else ~undefined[valid][:, None]
+
+
+def element_offsets(layout: Layout, index: np.ndarray, group: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Where in its row each element of a view with a run-time index lies, and whether that is inside the tensor."""
+    assert layout.indirection is not None
+    kind, stride, bound = layout.indirection
+    steps = _steps(layout, index.astype(np.int64), group)
+    offsets = layout.start_byte // layout.itemsize + steps * stride
+    for axis in range(1 if layout.on_chip or kind == "vector" else 0, len(layout.shape)):
+        offsets = offsets + _along(axis, layout) * layout.strides[axis]
+    inside = (offsets >= layout.low_byte // layout.itemsize) & (offsets < layout.end_byte // layout.itemsize)
+    valid = inside & (steps >= 0) & (steps < bound)
+    return np.broadcast_to(offsets, layout.shape), np.broadcast_to(valid, layout.shape)
 
 
 def _along(axis: int, layout: Layout) -> np.ndarray:

@@ -79,15 +79,14 @@ class Launch:
             check_written_argument(self, tensor, site)
 
     def _check_branches(self) -> None:
-        for number, values in enumerate(zip_longest(*(core.branch_values for core in self.cores))):
-            if values[0] != values[1]:
-                trace = self.cores[values[0] is None].trace
-                decided = " and ".join("no branch" if value is None else str(value) for value in values)
+        for first, second in zip_longest(*(core.decisions for core in self.cores)):
+            outcomes = [decision[0] if decision else "no branch" for decision in (first, second)]
+            if outcomes[0] != outcomes[1]:
                 raise refusal(
                     "K1",
-                    f"the two cores part at this run-time branch ({decided}), which hangs the chip or gives wrong "
-                    "results; give both the same trip counts",
-                    trace.steps[trace.branches[number]][2],
+                    f"the two cores part at this run-time branch ({outcomes[0]} and {outcomes[1]}), which hangs the "
+                    "chip or gives wrong results; give both the same trip counts",
+                    (first or second)[1],
                 )
 
     def share(self, number: int, tensor: NkiTensor) -> NkiTensor:

@@ -17,6 +17,9 @@ from ._storage import Storage
 class Operand:
     """A tensor argument as an instruction's definition sees it: its layout, and its place among the call's tensors."""
 
+    initial: Any = None
+    """For engine state: what it holds when a launch starts, if that is defined."""
+
     def __init__(self, layout: Layout, slot: int, index: Operand | None = None) -> None:
         self.layout, self.slot, self.index = layout, slot, index
         self.shape, self.dtype, self.buffer = layout.shape, layout.dtype, layout.buffer
@@ -61,6 +64,9 @@ class Transfer(NamedTuple):
     """The documented ceiling for this kind of transfer, as a share of a plain copy's rate."""
     descriptors: str = "unknown"
     """The name of the `dge_mode`."""
+    trigger: str = "unknown"
+    """The engine that asks for hardware descriptors."""
+    transposes: bool = False
 
 
 class Rendezvous(NamedTuple):
@@ -93,6 +99,10 @@ class Op:
     compute: Callable[..., Any]
     cycles: dict[str, float] = field(default_factory=dict)
     """The documented cost on each engine that may run it. With several, the compiler chooses."""
+    reads_accumulator: bool = False
+    """A second instruction on the chip reads the engine's accumulator out."""
+    array_part: tuple[tuple[int, ...], int] | None = None
+    """For a matmul on a part of the array: that part's position, and how many such parts there are."""
     transfer: Transfer | None = None
     rendezvous: Rendezvous | None = None
     """What it sends is what it reads, and `compute` gets the other core's values in their place."""
@@ -105,6 +115,8 @@ class Op:
     accumulate: bool | None = False
     """A matmul's flag; the executor does the adding, since that depends on what PSUM holds."""
     writes_zeros: bool = False
+    tests_equality: bool = False
+    """It compares its inputs, which all broadcast to one shape, for equality."""
 
     # The core fills in the rest.
     name: str = ""

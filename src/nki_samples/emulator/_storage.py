@@ -57,6 +57,12 @@ def flags_view(flags: np.ndarray, row_bytes: int, layout: Layout) -> np.ndarray:
     return element_view(flags, row_bytes, layout, unsigned) == int.from_bytes(b"\1" * layout.itemsize, "little")
 
 
+def bits_differ(held: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Where storing `new` would change `held`."""
+    unsigned = UNSIGNED[held.itemsize]
+    return held.view(unsigned) != new.astype(held.dtype).view(unsigned)
+
+
 class Memory:
     """The bytes of an allocation, and which of them hold a defined value.
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from . import _views as views
-from ._context import current_core
+from ._context import current_core, running_core
 from ._errors import refusal
 from ._layout import Layout, MemoryRegion, merge_axes
 from ._storage import Memory, Storage
@@ -26,7 +26,7 @@ class VirtualRegister:
 
     def __bool__(self) -> bool:
         """`while register:` is a loop on the device."""
-        return current_core().branch_on(self._cell) != 0
+        return current_core().loop_goes_on(self._cell)
 
     def _at_run_time(self, *_: Any) -> NoReturn:
         raise refusal("K5", "a register has no value at compile time; use it as a loop bound or a run-time offset")
@@ -211,6 +211,23 @@ class NkiTensor:
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_operators
     __matmul__ = __neg__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = _no_operators
+
+    def __eq__(self, other: object) -> bool:
+        """Identity, so that `== None` works."""
+        if isinstance(other, int | float):
+            self._not_by_value("a comparison with a number")
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        if self._layout.size == 1:  # A larger one stands for "is not None".
+            self._not_by_value("a truth test")
+        return True
+
+    def _not_by_value(self, what: str) -> None:
+        if core := running_core.get():
+            core.hazard("P20", f"{what} never looks at the contents of {self._layout}; use a predicate or a register")
 
     def __iter__(self) -> NoReturn:
         raise refusal("P20", "a tensor cannot be iterated or unpacked; loop over range(tensor.shape[0])")

@@ -1,8 +1,10 @@
-"""The record of what one core issued. It holds no data, so it is the same for any values of the inputs."""
+"""The record of what one core issued. It holds none of the tensors' data."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from ._errors import refusal
 from ._op import Step
@@ -11,6 +13,7 @@ from ._storage import Storage
 
 @dataclass
 class Trace:
+    rank: int = 0
     steps: list[Step] = field(default_factory=list)
     tiles: list[Storage] = field(default_factory=list)
     """Allocations in SBUF and PSUM."""
@@ -22,6 +25,8 @@ class Trace:
     """The steps that read a register to decide a run-time branch; no instruction moves across one."""
     overwrites: set[int] = field(default_factory=set)
     """The steps that replaced a value in shared HBM by a different one."""
+    indices: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)
+    """On two cores, the run-time index into shared HBM of each (step, slot)."""
 
     def order(self, consumer: int, producers: list[int]) -> None:
         if any(producer >= consumer for producer in producers):

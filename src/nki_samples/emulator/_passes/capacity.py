@@ -34,6 +34,9 @@ def check_capacity(trace: Trace, chip: Chip, report: Report) -> int:
         if peak_use(trace, SBUF, packed=True).bytes > limit:
             raise refusal("G1", f"{message}, and {chip.name} has {limit:,} to give; {remedy}", site)
         report("M8", f"{message}; above {limit - COMPILER_SBUF_BYTES:,} the compiler may spill, so {remedy}", site)
+    elif tile := next((tile for tile in _used(trace, SBUF) if _end(tile) > limit - COMPILER_SBUF_BYTES), None):
+        message = f"this tile ends at byte {_end(tile):,} of each SBUF partition, where the compiler keeps its own"
+        report("M8", f"{message}; place it below {limit - COMPILER_SBUF_BYTES:,}", tile.site)
 
     banks = peak_use(trace, PSUM, unit=PSUM_BANK_BYTES)
     if banks.bytes > PSUM_BYTES:
@@ -69,6 +72,10 @@ def peak_use(trace: Trace, buffer: MemoryRegion, unit: int = 1, packed: bool = F
         if floating + placed > peak.bytes:
             peak = Peak(floating + placed, position)
     return peak
+
+
+def _end(tile: Storage) -> int:
+    return tile.extent.row_bytes + (tile.extent.address or (0, 0))[1]
 
 
 def _used(trace: Trace, buffer: MemoryRegion) -> Iterator[Storage]:

@@ -1,82 +1,163 @@
 """Do the two cores touch the same bytes of shared HBM with no meeting in between, one of them writing?
 
-A `core_barrier` or a `sendrecv` is a meeting. An access with a run-time index is left out: the trace does not
-know where it went.
+Any `core_barrier` or `sendrecv` is a meeting, and a conflict between two meetings is an error. Only a barrier on the
+tensor itself is documented to order its accesses, so relying on another kind of meeting is a hazard.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._errors import Site, locate, refusal
+from .._indirect import element_offsets
 from .._layout import SHARED_HBM, Layout
-from .._storage import Storage, element_view
+from .._storage import UNSIGNED, Storage, element_view
 from .._trace import Trace
 from . import Report
+
+_ONE_WRITER = "give each element one writer, by nl.program_id()"
 
 
 class Access(NamedTuple):
     layout: Layout
+    indices: np.ndarray | None
+    """The values of its run-time index."""
     writes: bool
     changes: bool
     """It replaced a value by a different one."""
     site: Site
+    meetings: int
+    barriers: int
+    """How many meetings, and how many barriers on this tensor, came before it."""
+
+
+Pair = tuple[Access, Access]
+
+
+class _Marks:
+    """A set of the bytes of one tensor. Zeroed pages cost nothing until they are touched, so it stays small."""
+
+    def __init__(self, row_bytes: int) -> None:
+        self._bytes = np.zeros(row_bytes, np.uint8)
+
+    def _select(self, access: Access) -> tuple[np.ndarray, Any]:
+        layout, unsigned = access.layout, UNSIGNED[access.layout.itemsize]
+        if access.indices is None:
+            return element_view(self._bytes, 0, layout, unsigned), ...
+        offsets, valid = element_offsets(layout, access.indices)
+        return self._bytes.view(unsigned), offsets[valid]
+
+    def add(self, access: Access) -> None:
+        elements, chosen = self._select(access)
+        elements[chosen] = np.iinfo(elements.dtype).max
+
+    def under(self, access: Access) -> np.ndarray:
+        elements, chosen = self._select(access)
+        return elements[chosen]
 
 
 def check_races(traces: list[Trace], report: Report) -> None:
     first, second = (_accesses(trace) for trace in traces)
-    for key in (key for key in first if key in second):
-        storage = key[1]
+    for storage in (storage for storage in first if storage in second):
         name = storage.name or f"the tensor from {locate(storage.site)}"
-        for mine, theirs in ((first[key], second[key]), (second[key], first[key])):
-            stores = [access for access in theirs if access.writes]
-            if pair := _collision([access for access in mine if not access.writes], stores):
-                message = f"this core reads {name} where the other writes it ({locate(pair[1].site)}): a race"
-                raise refusal("K2", f"{message}; put a core_barrier between the two", pair[0].site)
-            if pair := _collision([access for access in mine if access.changes], stores):
-                message = f"both cores write to one part of {name} (the other at {locate(pair[1].site)}): a race"
-                raise refusal("K2", f"{message}; give each element one writer, by nl.program_id()", pair[0].site)
-        if pair := _collision(*([access for access in side[key] if access.writes] for side in (first, second))):
-            message = f"both cores store to one part of {name}, which is safe only while they store the same values"
-            report("K2", f"{message}; give each element one writer, by nl.program_id()", pair[0].site)
+        sides = first[storage], second[storage]
+        for meetings, (earlier, later) in _between(sides, "meetings").items():
+            # The cores take turns to lead: the one that arrives last at a meeting is the first to go on.
+            _check_stretch(*((later, earlier) if meetings % 2 else (earlier, later)), name, report)
+        for mine, theirs in _between(sides, "barriers").values():
+            if len({access.meetings for access in (*mine, *theirs)}) > 1 and (pair := _foreign_read(mine, theirs)):
+                message = f"this core reads {name} where the other writes it ({locate(pair[1].site)})"
+                report("K2", f"{message}, and no core_barrier on that tensor lies between; add one", pair[0].site)
 
 
-def _accesses(trace: Trace) -> dict[tuple[int, Storage], list[Access]]:
-    """The accesses to each shared tensor that anyone writes, by the number of meetings before them."""
-    accesses: dict[tuple[int, Storage], list[Access]] = defaultdict(list)
-    meetings = 0
+def _check_stretch(leader: list[Access], follower: list[Access], name: str, report: Report) -> None:
+    """The accesses between two meetings, of the core that the emulator ran first and of the other."""
+    stores, later_stores = _stores(leader), _stores(follower)
+    if pair := _foreign_read(leader, follower):
+        message = f"this core reads {name} where the other writes it ({locate(pair[1].site)}): a race"
+        _race(pair, f"{message}; put a core_barrier between the two", report)
+    if pair := _collision([access for access in later_stores if access.changes], stores):
+        message = f"both cores write to one part of {name} (the other at {locate(pair[1].site)}): a race"
+        _race(pair, f"{message}; {_ONE_WRITER}", report)
+    elif pair := _collision(stores, later_stores):
+        message = f"both cores store to one part of {name}, which is safe only while they store the same values"
+        report("K2", f"{message}; {_ONE_WRITER}", pair[0].site)
+
+
+def _race(pair: Pair, message: str, report: Report) -> None:
+    """Run-time indices may meet on purpose, in a row that collects padding and is thrown away."""
+    if all(access.indices is None for access in pair):
+        raise refusal("K2", message, pair[0].site)
+    report("K2", message, pair[0].site)
+
+
+def _accesses(trace: Trace) -> dict[Storage, list[Access]]:
+    """The accesses to each shared tensor that anyone writes, as far as their addresses are known."""
+    accesses: dict[Storage, list[Access]] = defaultdict(list)
+    meetings, barriers = 0, defaultdict[Storage, int](int)
     for position, (op, storages, site) in enumerate(trace.steps):
         if op.rendezvous is not None:
-            meetings += 1
+            meetings += op.rendezvous.receive_from != trace.rank
+            if op.rendezvous.guards is not None:
+                barriers[storages[op.rendezvous.guards.slot]] += 1
             continue
         for operands, writes in ((op.inputs, False), (op.writes, True)):
             for operand in operands:
-                if operand.buffer is SHARED_HBM and operand.index is None and storages[operand.slot].written:
-                    access = Access(operand.layout, writes, writes and position in trace.overwrites, site)
-                    accesses[meetings, storages[operand.slot]].append(access)
+                if operand.buffer is not SHARED_HBM or not (storage := storages[operand.slot]).written:
+                    continue
+                index = trace.indices.get((position, operand.slot))
+                if operand.index is None or index is not None:
+                    changes = writes and position in trace.overwrites
+                    access = Access(operand.layout, index, writes, changes, site, meetings, barriers[storage])
+                    accesses[storage].append(access)
     return accesses
 
 
-def _collision(these: list[Access], those: list[Access]) -> tuple[Access, Access] | None:
+def _between(sides: tuple[list[Access], list[Access]], count: str) -> dict[int, tuple[list[Access], list[Access]]]:
+    """Each core's accesses, grouped by the field `count`."""
+    groups: dict[int, tuple[list[Access], list[Access]]] = defaultdict(lambda: ([], []))
+    for rank, accesses in enumerate(sides):
+        for access in accesses:
+            groups[getattr(access, count)][rank].append(access)
+    return groups
+
+
+def _stores(accesses: list[Access]) -> list[Access]:
+    return [access for access in accesses if access.writes]
+
+
+def _foreign_read(first: list[Access], second: list[Access]) -> Pair | None:
+    """A read of what the other core stores. Reading back one's own store is as safe as the two stores are."""
+    for mine, theirs in ((first, second), (second, first)):
+        if _collision([access for access in mine if not access.writes], _stores(theirs)):
+            own, foreign = _Marks(mine[0].layout.extent.row_bytes), []
+            for access in mine:
+                if access.writes:
+                    own.add(access)
+                elif not own.under(access).all():
+                    foreign.append(access)
+            if pair := _collision(foreign, _stores(theirs)):
+                return pair
+    return None
+
+
+def _collision(these: list[Access], those: list[Access]) -> Pair | None:
     """One access of each list, such that the two share a byte."""
     these, those = _near(these, those), _near(those, these)
     if not these or not those:
         return None
-    # Zeroed pages cost nothing until they are touched, so this is as large as the accesses and not as the tensor.
-    marks = np.zeros(those[0].layout.extent.row_bytes, np.uint8)
-
-    def marked(access: Access) -> np.ndarray:
-        return element_view(marks, 0, access.layout, np.dtype(f"u{access.layout.itemsize}"))
-
+    row_bytes = those[0].layout.extent.row_bytes
+    marks = _Marks(row_bytes)
     for access in those:
-        marked(access)[...] = 256**access.layout.itemsize - 1
+        marks.add(access)
     for access in these:
-        if marked(access).any():
-            marked(access)[...] = 0
-            return access, next(other for other in those if marked(other).min() < 256**other.layout.itemsize - 1)
+        if marks.under(access).any():
+            marks = _Marks(row_bytes)
+            marks.add(access)
+            return access, next(other for other in those if marks.under(other).any())
     return None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._dtypes import INTEGERS
+from ..._dtypes import INT32_MAX, INTEGERS
 from ..._errors import refusal
 from ..._hardware import PARTITIONS
 from ..._layout import PSUM, SBUF, merge_axes
@@ -24,6 +24,20 @@ def require_dma_reach(**operands: Any) -> None:
             raise refusal("M5", f"{name} is {operand}, and DMA cannot reach PSUM; go through SBUF with tensor_copy")
         if operand.index is not None:
             _check_index(name, operand, operand.index)
+
+
+def _check_partition_step(**sides: Operand) -> None:
+    """On trn2, 64 partition steps overflow 32 signed bits (aws-neuron-sdk issue 1457, as users report it)."""
+    rows = max((side.partitions for side in sides.values() if side.layout.on_chip), default=0)
+    for name, side in sides.items():
+        step = abs(side.layout.strides[0]) * side.layout.itemsize
+        by_row = not side.layout.on_chip and side.partitions == rows and not gathers_rows(side)
+        if by_row and rows > 64 and 64 * step > INT32_MAX and checks.generation() == 3:
+            raise refusal(
+                "L5",
+                f"the rows of {name}, {side}, lie {step:,} bytes apart, and from 32 MiB on trn2 moves the wrong data "
+                "for partitions 64 and up; move 64 rows at a time",
+            )
 
 
 def _check_index(name: str, operand: Operand, index: Operand) -> None:
@@ -107,6 +121,7 @@ def dma_copy(
     """dst = src, in row-major order, through fp32 if the dtypes differ."""
     require_dma_reach(dst=dst, src=src)
     require_same_size(dst=dst, src=src)
+    _check_partition_step(dst=dst, src=src)
     descriptors = _descriptor_mode(dge_mode, priority, dst, src)
     trigger = checks.member(constants.engine, "engine", engine).name
     if trigger != "unknown" and (descriptors.name != "hwdge" or trigger not in ("sync", "scalar")):
@@ -115,7 +130,7 @@ def dma_copy(
         reads=(stored(src) if dst.dtype == src.dtype else src,),
         writes=(dst,),
         compute=lambda xp, values: xp.reshape(values, (dst.partitions, dst.free_size)),
-        transfer=transfer(dst, src, descriptors.name),
+        transfer=transfer(dst, src, descriptors.name)._replace(trigger=trigger),
         skips_out_of_bounds=checks.member(constants.oob_mode, "oob_mode", oob_mode).name == "skip",
     )
 
@@ -139,6 +154,8 @@ def dma_transpose(
         _check_gathered_transpose(src)
     elif descriptors.name == "hwdge":
         _check_hardware_transpose(src)
+    elif descriptors.name != "unknown":
+        checks.hazard("M11", f"dge_mode is {descriptors.name}, which the reference rules out here; leave it out")
     skips = checks.member(constants.oob_mode, "oob_mode", oob_mode).name == "skip"
     if skips and src.index is None:
         raise refusal("M11", "oob_mode is skip, but src has no run-time index that could be out of bounds")
@@ -153,7 +170,7 @@ def dma_transpose(
         reads=(stored(src),),
         writes=(dst,),
         compute=compute,
-        transfer=transfer(dst, src, descriptors.name, share),
+        transfer=transfer(dst, src, descriptors.name, share)._replace(transposes=True),
         skips_out_of_bounds=skips,
         reorders=True,
     )
@@ -197,9 +214,10 @@ def _check_gathered_transpose(src: Operand) -> None:
     assert index is not None
     rows_fit = index.partitions == PARTITIONS if index.free_size > 1 else index.partitions % 16 == 0
     middle_fits = len(src.shape) < 4 or 1 in src.shape[1:3]
-    if src.layout.itemsize != 2 or src.shape[0] % 16 or not middle_fits or not rows_fit or index.dtype != "uint32":
+    shape_fits = middle_fits and src.shape[0] % 16 == 0 and src.shape[-1] <= PARTITIONS
+    if src.layout.itemsize != 2 or not shape_fits or not rows_fit or index.dtype != "uint32":
         raise refusal(
             "M11",
-            f"src is {src} with indices {index}, but a gathered transpose takes a multiple of 16 rows of a 2-byte "
-            "type, and uint32 indices in a multiple of 16 partitions (all 128 if they have several columns)",
+            f"src is {src} with indices {index}, but a gathered transpose takes a multiple of 16 rows of at most "
+            "128 2-byte elements, and uint32 indices in a multiple of 16 partitions (all 128 for several columns)",
         )

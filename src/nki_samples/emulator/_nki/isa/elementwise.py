@@ -16,6 +16,7 @@ from .accumulators import with_reduction
 from .constants import engine, reduce_cmd
 
 _WORDS = ("int32", "uint32")
+_EQUALITY = ("equal", "not_equal")
 _SCALAR_ENGINE_PAIRS = (("multiply", "add"), ("multiply", None), ("add", None))
 
 
@@ -65,9 +66,16 @@ def tensor_tensor(
                 applied(xp, operator, xp.cast(a, "int64"), xp.cast(b, "int64"), False), "int64"
             ),
             cycles=cycles,
+            tests_equality=operator.name in _EQUALITY,
         )
     reads = (bits(data1), bits(data2)) if operator.bitwise else (data1, data2)
-    return Op(reads=reads, writes=(dst,), compute=lambda xp, a, b: applied(xp, operator, a, b, False), cycles=cycles)
+    return Op(
+        reads=reads,
+        writes=(dst,),
+        compute=lambda xp, a, b: applied(xp, operator, a, b, False),
+        cycles=cycles,
+        tests_equality=operator.name in _EQUALITY,
+    )
 
 
 @instruction
@@ -113,6 +121,7 @@ def tensor_scalar(
         writes=(dst,),
         compute=compute,
         cycles=_tensor_scalar_cycles(dst, data, first, second, engine),
+        tests_equality=first.name in _EQUALITY,
     )
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ..._dtypes import FLOATS, FP8
-from ..._errors import refusal
+from ..._errors import not_emulated, refusal
 from ..._hardware import PARTITIONS, PSUM_BANK_BYTES, PSUM_BYTES, QUADRANT, TENSOR, VECTOR
 from ..._layout import PSUM, SBUF
 from ..._op import Form, Op, Operand, Read, instruction, stored
@@ -37,9 +38,7 @@ def nc_matmul(
     _check_destination(dst, rows, columns)
     tiles = _check_tiling(tile_position or (), tile_size or (), stationary, rows, depth)
     if is_transpose:
-        if columns != stationary.partitions:
-            raise refusal("T1", f"moving is {moving}, but a transpose takes the identity matrix of {stationary}'s rows")
-        return _tensor_transpose(dst, stationary)
+        return _transpose_mode(dst, stationary, moving, accumulate)
     _check_dtypes(dst, stationary, moving)
     passes = 1 if stationary.dtype != "float32" else 2 if is_stationary_onezero or is_moving_onezero else 4
     cycles = passes * max(min(costs.MIN_ISSUE_CYCLES, rows), columns, rows / 4) / tiles
@@ -51,6 +50,7 @@ def nc_matmul(
             xp.reshape(left, (contraction, rows)), xp.reshape(right, (contraction, columns))
         ),
         cycles={TENSOR: cycles},
+        array_part=(tile_position, tiles) if tiles > 1 else None,
         is_matmul=True,
         accumulate=None if accumulate is None else bool(accumulate),
     )
@@ -117,6 +117,22 @@ def _check_tiling(position: tuple[int, ...], size: tuple[int, ...], stationary: 
     if depth == 2 and size[1] != PARTITIONS:
         raise refusal("T1", f"tile_size is {size}, but double_row cannot be combined with column tiling")
     return PARTITIONS * PARTITIONS // (size[0] * size[1])
+
+
+def _transpose_mode(dst: Operand, stationary: Operand, moving: Operand, accumulate: bool | None) -> Op:
+    if moving.free_size != stationary.partitions:
+        raise refusal("T1", f"moving is {moving}, but a transpose takes the identity matrix of {stationary}'s rows")
+    if accumulate:
+        raise not_emulated("accumulate=True together with is_transpose=True")
+    op = _tensor_transpose(dst, stationary)
+
+    def compute(xp: Any, values: Any, identity: Any) -> Any:
+        steps = xp.arange(moving.free_size)
+        wrong = xp.reduce("logical_or", identity != (steps[:, None] == steps), axis=-2)
+        message = "with is_transpose=True, moving must be the identity matrix; use nl.shared_identity_matrix"
+        return xp.garbage(op.compute(xp, values), wrong, "T1", message)
+
+    return replace(op, reads=(*op.reads, Read(moving, Form.WEIGHTS)), compute=compute)
 
 
 @instruction
