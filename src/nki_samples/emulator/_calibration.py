@@ -1,22 +1,61 @@
-"""What real chips add to the documented cost formulas. Each constant has a source or is fitted to measurements."""
+"""What real chips add to the documented cost formulas. docs/timing.md gives the evidence for each constant.
+
+`nki-samples calibrate` compares the model with the published measurements that the names here refer to. Change a
+constant only for a measurement, never for its effect on one of this project's kernels.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields, replace
 
 
 @dataclass(frozen=True)
 class Calibration:
-    launch_ns: float = 13_000
-    """Start-up and tear-down. Estimated: the shortest kernels measured on trn2 take 15 to 17 us."""
-    instruction_cycles: float = 60
-    """Starting an access to SBUF or PSUM on the Vector or Scalar Engine (the trn1 architecture guide)."""
-    dependent_cycles: float = 100
-    """Before an engine's result can be read (the same guide, on back-to-back dependent instructions)."""
-    dma_start_ns: float = 1300
-    """From the signal of another engine to the start of a transfer (the DMA bandwidth guide)."""
-    dma_transfer_ns: float = 600
-    """The least time for one transfer in a stream (the DGE reference)."""
+    launch_ns: float = 9500
+    """Start-up and tear-down. Fitted to the kernels of one tile (attn1, mm-small)."""
 
+    tensor_cycles: float = 14
+    """Added to each matmul: 859 ns against 853 by the formula (mm-guide-v3)."""
+    fp32_column_cycles: float = 6
+    """Loading one column of an fp32 stationary tile, which sets the pace of narrow matmuls. Fitted to mha."""
+    vector_cycles: float = 60
+    """Added to each Vector instruction: the access overhead in the trn1 architecture guide."""
+    scalar_cycles: float = 200
+    """Added to each Scalar instruction, and again to read its accumulator out. Fitted to cte."""
+    trn1_scalar_cycles: float = 60
+    """The same on trn1: the guide's figure, which the Scalar times of nkibench bear out."""
+
+    drain_cycles: float = 100
+    """Until a Vector, Scalar or GpSimd result can be read: the same guide, on dependent instructions."""
+    tensor_drain_ns: float = 200
+    """Until a matmul's result can be read. Fitted to the kernels with one accumulator (mm-gen)."""
+    semaphore_ns: float = 50
+    """Until a waiting instruction learns that another has finished. Fitted to the same kernels."""
+
+    hardware_descriptors_ns: float = 600
+    """How long a descriptor generator is busy with one DMA: the SDK's DGE reference."""
+    hardware_start_ns: float = 1300
+    """From a DMA's issue to its first byte: the SDK's DMA bandwidth guide."""
+    software_descriptors_ns: float = 650
+    """How long GpSimd is busy with one DMA's descriptors. Fitted to mha-loop, mm-tut and vadd-rows128."""
+    software_start_ns: float = 1700
+    """From such a DMA's issue to its first byte. Fitted to attn1-v1 against attn1-v5."""
+    dma_run_ns: float = 8
+    """What a DMA engine spends on each contiguous run: runs of 4 KiB reach 97% of the peak (nkibench-matmul)."""
+
+    buffering: float = 3
+    """The buffers that the compiler gives a line's tiles, for each that is live at once. Fitted to mm-tut."""
+    repeat_window: float = 64
+    """Within how many instructions a repeated load is dropped: at 50 but not at 100 in mm-tut-tiled-2048."""
+
+    def scaled(self, constant: str, factor: float) -> Calibration:
+        return replace(self, **{constant: getattr(self, constant) * factor})
+
+
+CONSTANTS = tuple(field.name for field in fields(Calibration))
+"""All that a conclusion should survive a change of: the fitted ones, and those read from AWS's rules of thumb."""
 
 CALIBRATED = Calibration()
+BARE = Calibration(**{**dict.fromkeys(CONSTANTS, 0.0), "buffering": math.inf})
+"""The documented formulas alone, with dependencies and the sizes of the memories."""

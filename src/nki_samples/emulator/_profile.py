@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from ._calibration import CALIBRATED, Calibration
-from ._hardware import DMA, GPSIMD, SCALAR, TENSOR, VECTOR, Chip
-from ._passes.schedule import Schedule, schedule_cores
+from ._hardware import DMA, GPSIMD, SCALAR, SYNC, TENSOR, VECTOR, Chip
+from ._timing import Schedule, schedule_cores
 from ._trace import Trace
 
 
@@ -31,8 +31,8 @@ class Profile:
     def busy_us_by_core(self) -> list[dict[str, float]]:
         cores = []
         for schedule in self._schedules:
-            busy = dict.fromkeys((TENSOR, VECTOR, SCALAR, GPSIMD, DMA), 0.0)
-            for engine, start, end in schedule.slots:
+            busy = dict.fromkeys((TENSOR, VECTOR, SCALAR, GPSIMD, DMA, SYNC), 0.0)
+            for _, engine, start, end in schedule.spans:
                 if engine in busy:
                     busy[engine] += (end - start) / 1e3
             cores.append(busy)
@@ -55,6 +55,10 @@ class Profile:
     def utilisation(self, flops: float, dtype: str = "bfloat16") -> float:
         """The share of the cores' matmul peak for `dtype` that `flops` of useful work reach in the modelled time."""
         return flops / (self.latency_us * self.lnc * self._chip.matmul_flops_per_us(dtype))
+
+    def _retimed(self, calibration: Calibration) -> Profile:
+        """The same launch under other constants, without tracing it again."""
+        return Profile(self.kernel, self._chip, self._traces, self.sbuf_peak_bytes, calibration)
 
     def as_dict(self) -> dict[str, Any]:
         names = ("kernel", "target", "lnc", "latency_us", "busy_us", "limiting_engine", "sbuf_peak_bytes", "hbm_bytes")

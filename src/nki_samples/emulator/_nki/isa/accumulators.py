@@ -62,4 +62,5 @@ def with_reduction(
         writes=(dst, registers) if reduce_res is None else (dst, registers, reduce_res),
         compute=compute,
         cycles={engine: cycles + (0 if reduce_res is None else MIN_ISSUE_CYCLES)},
+        reads_accumulator=reduce_res is not None,
     )

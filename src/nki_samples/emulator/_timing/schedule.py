@@ -1,0 +1,261 @@
+"""When does each instruction run?
+
+Instructions are taken in program order, except that a load waits for its turn until its tile is needed. Each goes
+into the first gap on its engine after its operands and its memory are ready. That stands for the compiler's
+reordering, which so reaches only as far as the buffers allow.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Generator, Hashable
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from .._calibration import Calibration
+from .._hardware import DMA, Chip
+from .._layout import PSUM, SBUF
+from .._op import Op
+from .._storage import Storage
+from .._trace import Trace
+from .allocator import Allocator, Lease
+from .dependencies import Footprint, History
+from .plans import Option, Plan, Planner, Use
+from .repeats import repeated_loads
+
+Span = tuple[int, str, float, float]
+"""(position in the trace, engine, start, end). A DMA has two: its descriptors and its transfer."""
+
+_LOADS_TOLD_APART = 64
+"""If more wait for one tile, all go at once, which keeps the model linear."""
+
+_Touched = list[tuple[History, Footprint, Use]]
+_READ, _BANK_READ, _WRITE, _SUM, _REGISTER = Use
+
+
+@dataclass
+class Schedule:
+    """The modelled run of one core, in ns from the end of its start-up."""
+
+    spans: list[Span] = field(default_factory=list)
+    end: float = 0.0
+    hbm_bytes: int = 0
+
+
+class CoreScheduler:
+    def __init__(self, trace: Trace, chip: Chip, calibration: Calibration) -> None:
+        self.schedule = Schedule()
+        self._trace, self._calibration = trace, calibration
+        planner = Planner(chip, calibration)
+        self._plans = {op: planner.plan(op) for op in dict.fromkeys(step[0] for step in trace.steps)}
+        self._repeats = repeated_loads(trace, self._plans, calibration.repeat_window)
+        self._allocator = Allocator(chip, calibration.buffering)
+        self._leases: dict[Storage, Lease] = {}
+        self._histories: dict[Hashable, History] = defaultdict(History)
+        self._waiting_loads: dict[Storage, deque[int]] = {}
+        self._starts = [0.0] * len(trace.steps)
+        self._results = [0.0] * len(trace.steps)
+        """When each step's result can be used."""
+        self._fence = 0.0
+        self._matmul_latency = calibration.tensor_drain_ns + calibration.semaphore_ns
+
+    def run(self) -> Generator[tuple[Op, float], float, None]:
+        """Schedule the trace. At a meeting, yield when this core is ready and take when the other is."""
+        trace, plans, leases, waiting = self._trace, self._plans, self._leases, self._waiting_loads
+        branches = set(trace.branches)
+        in_order = {position for block in trace.in_order for position in block[1:]}
+        pinned = {*branches, *chain(*trace.in_order), *trace.after, *chain(*trace.after.values())}
+        for position, (op, storages, site) in enumerate(trace.steps):
+            plan = plans[op]
+            if position in self._repeats and position not in pinned:
+                self._reuse(position, plan, storages)
+                continue
+            for storage in storages:
+                if storage.first_use == position and storage not in leases:
+                    self._allocate(storage, site)
+            if plan.load and position not in pinned and not storages[plan.load[0]].written:
+                tile = storages[plan.load[1]]
+                if tile.last_use > position:
+                    waiting.setdefault(tile, deque()).append(position)
+                    continue
+            if waiting:
+                for slot, footprint, _ in plan.accesses:
+                    tile = storages[slot]
+                    if tile in waiting:
+                        self._load(tile, footprint if tile.last_use > position else None)
+                if position in branches:
+                    for tile in list(waiting):
+                        self._load(tile)
+
+            ready, touched = self._operands_ready(plan, storages)
+            if position in pinned:
+                ready = max(ready, self._ordered_from(position, position in in_order, position in branches))
+            if op.rendezvous is not None:
+                ready = yield from self._meet(op, storages, ready)
+            self._issue(position, op, plan, ready, touched)
+            if position in branches:
+                self._fence = self._results[position]
+            for storage in storages:
+                if storage.last_use == position and storage in leases:
+                    self._allocator.give(storage, leases.pop(storage), self._histories.pop(storage))
+
+    def _allocate(self, storage: Storage, site: Hashable) -> None:
+        extent = storage.extent
+        if (extent.buffer is SBUF or extent.buffer is PSUM) and extent.address is None and not storage.is_engine_state:
+            self._leases[storage], self._histories[storage] = self._allocator.take(storage, site)
+
+    def _load(self, tile: Storage, needed: Footprint | None = None) -> None:
+        """Schedule the loads that wait for this tile, in order, up to the last that fills the part now needed."""
+        steps, plans, waiting = self._trace.steps, self._plans, self._waiting_loads[tile]
+        count = len(waiting)
+        if needed is not None and count <= _LOADS_TOLD_APART:
+            while count and not needed.overlaps(plans[steps[waiting[count - 1]][0]].accesses[1][1]):
+                count -= 1
+        for _ in range(count):
+            position = waiting.popleft()
+            op, storages, _site = steps[position]
+            self._issue(position, op, plans[op], *self._operands_ready(plans[op], storages))
+        if not waiting:
+            del self._waiting_loads[tile]
+
+    def _reuse(self, position: int, plan: Plan, storages: list[Storage]) -> None:
+        """In place of a repeated load, let its tile stand for the one that was loaded before."""
+        assert plan.load is not None
+        original = self._repeats[position]
+        loaded = self._trace.steps[original][1][plan.load[1]]
+        if loaded in self._waiting_loads:
+            self._load(loaded)
+        self._histories[storages[plan.load[1]]] = History(self._results[original])
+
+    def _ordered_from(self, position: int, follows_previous: bool, is_branch: bool) -> float:
+        """The earliest start that `depends_on`, `no_reorder` and run-time branches allow."""
+        if is_branch:
+            return self.schedule.end
+        time = max((self._results[producer] for producer in self._trace.after.get(position, ())), default=0.0)
+        return max(time, self._starts[position - 1]) if follows_previous else time
+
+    def _operands_ready(self, plan: Plan, storages: list[Storage]) -> tuple[float, _Touched]:
+        ready, touched, histories = self._fence, [], self._histories
+        for slot, footprint, use in plan.accesses:
+            storage = storages[slot]
+            if not storage.written and not footprint.pages:
+                continue
+            for key in footprint.pages or (storage,):
+                history = histories[key]
+                touched.append((history, footprint, use))
+                if history.last <= ready or use is _REGISTER:
+                    continue
+                if history.floor > ready:
+                    ready = history.floor
+                if history.writes:
+                    ready = footprint.latest(history.writes, ready)
+                if history.sums:
+                    latency = 0.0 if use is _SUM else self._matmul_latency
+                    ready = footprint.latest(history.sums, ready - latency) + latency
+                if history.reads and use is not _READ:
+                    latency = 0.0 if use is _BANK_READ else self._calibration.semaphore_ns
+                    ready = footprint.latest(history.reads, ready - latency) + latency
+        return ready, touched
+
+    def _issue(self, position: int, op: Op, plan: Plan, ready: float, touched: _Touched) -> None:
+        """Book what the instruction needs, and note when its operands are done with."""
+        schedule, option = self.schedule, plan.options[0]
+        if plan.prelude is not None:
+            track, duration, delay, timeline = plan.prelude
+            issued = timeline.earliest(ready, duration)
+            ready = issued + duration + delay
+            if duration:
+                timeline.occupy(issued, issued + duration)
+                if track:
+                    schedule.spans.append((position, track, issued, issued + duration))
+        if op.transfer is not None:  # The queues take turns on the DMA engines, so transfers interleave.
+            for start, end in option.timeline.spread(ready, option.duration):
+                schedule.spans.append((position, DMA, start, end))
+            schedule.hbm_bytes += op.transfer.hbm_bytes
+        else:
+            if len(plan.options) > 1:
+                option = _preferred(plan.options, ready, schedule.end)
+            option.timeline.booked += option.duration
+            start = _earliest(option, ready)
+            end = start + option.duration
+            option.timeline.occupy(start, end)
+            for port in option.ports:
+                port.occupy(start, end)
+            schedule.spans.append((position, option.engine, start, end))
+
+        self._starts[position] = start if plan.prelude is None else issued
+        result = self._results[position] = end + option.latency
+        if result > schedule.end:
+            schedule.end = result
+        _note(touched, end, result, end + self._calibration.semaphore_ns)
+
+    def _meet(self, op: Op, storages: list[Storage], ready: float) -> Generator[tuple[Op, float], float, float]:
+        assert op.rendezvous is not None
+        if op.rendezvous.guards is None:
+            return max(ready, (yield op, ready))
+        history = self._histories[storages[op.rendezvous.guards.slot]]
+        ready = max(ready, history.last)
+        history.floor = history.last = max(ready, (yield op, ready))
+        return history.floor
+
+
+def _preferred(options: list[Option], ready: float, now: float) -> Option:
+    """The engine that finishes first, where the time of an engine that has been busy so far counts up to double."""
+
+    def cost(option: Option) -> float:
+        return _earliest(option, ready) + option.duration * (1 + option.timeline.booked / (now or 1))
+
+    return min(options, key=cost)
+
+
+def _earliest(option: Option, ready: float) -> float:
+    """When the engine and its ports are all free for long enough."""
+    start = option.timeline.earliest(ready, option.duration)
+    while option.ports:
+        later = max(port.earliest(start, option.duration) for port in option.ports)
+        if later == start:
+            break
+        start = option.timeline.earliest(later, option.duration)
+    return start
+
+
+def _note(touched: _Touched, end: float, result: float, signalled: float) -> None:
+    for history, footprint, use in touched:
+        if use is _READ or use is _BANK_READ:
+            accesses, time, over = history.reads, end, signalled
+        elif use is _SUM:
+            accesses, time, over = history.sums, end, result
+        else:
+            accesses = history.writes
+            time = over = end if use is _REGISTER else result
+        if over > history.last:
+            history.last = over
+        previous = accesses.get(footprint)
+        if previous is None:
+            accesses[footprint] = time
+            history.forget_early(accesses)
+        elif previous < time:
+            accesses[footprint] = time
+
+
+def schedule_cores(traces: list[Trace], chip: Chip, calibration: Calibration) -> list[Schedule]:
+    """Advance the cores in turns, each until it needs a time that the other has not reached."""
+    schedulers = [CoreScheduler(trace, chip, calibration) for trace in traces]
+    runs = {rank: scheduler.run() for rank, scheduler in enumerate(schedulers)}
+    arrivals: dict[Any, deque[float]] = defaultdict(deque)
+    awaited: dict[int, deque[float]] = {}
+    while runs:
+        for rank, run in list(runs.items()):
+            if rank in awaited and not awaited[rank]:
+                continue
+            try:
+                op, ready = run.send(awaited[rank].popleft()) if rank in awaited else next(run)
+            except StopIteration:
+                del runs[rank]
+                continue
+            assert op.rendezvous is not None
+            outbox, inbox = op.rendezvous.boxes(rank)
+            arrivals[outbox].append(ready)
+            awaited[rank] = arrivals[inbox]
+    return [scheduler.schedule for scheduler in schedulers]
