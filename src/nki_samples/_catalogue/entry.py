@@ -77,7 +77,7 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return self.kernel.__name__
+        return self.kernel.func.__name__
 
     def case(self, workload: Workload, shapes_only: bool = False) -> Case:
         """With `shapes_only`, the arguments are Specs: enough for a profile, at any size."""

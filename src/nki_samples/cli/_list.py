@@ -14,7 +14,9 @@ def list_kernels(as_json: Json = False) -> None:
     """Name the kernels."""
     if as_json:
         entries = CATALOGUE.values()
-        rows = [{"name": entry.name, "module": entry.kernel.__module__, "summary": entry.summary} for entry in entries]
+        rows = [
+            {"name": entry.name, "module": entry.kernel.func.__module__, "summary": entry.summary} for entry in entries
+        ]
         typer.echo(json.dumps(rows, indent=2))
         return
     width = max(map(len, CATALOGUE))
