@@ -9,11 +9,11 @@ from support.sdk import DOUBLE, Machine
 WITH_SDK = Path(__file__).parents[1] / "with_sdk"
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in WITH_SDK.glob("*.py")))
+@pytest.mark.parametrize("name", ["private_copy.py", "device_path.py", "commands.py"])
 def test_in_a_process_with_the_sdk(tmp_path, name):
     machine = Machine(tmp_path, "stand-in")
     settings = machine.write("pytest.ini", "[pytest]")
-    report = machine.pytest(WITH_SDK / name, "-c", settings, "--noconftest", "--basetemp", tmp_path / "work")
+    report = machine.pytest(WITH_SDK / name, "-c", settings, "--confcutdir", WITH_SDK, "--basetemp", tmp_path / "work")
     assert " passed" in report and "skipped" not in report
 
 

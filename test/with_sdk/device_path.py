@@ -1,4 +1,4 @@
-"""The logic of the device path. test/unit/test_with_sdk.py runs this file in a process whose `nki` is the stand-in."""
+"""The logic of the device path."""
 
 import os
 import warnings
@@ -12,24 +12,9 @@ from layers.scale import scale
 from layers.tiles import Config, store
 
 from nki_samples import baremetal, benchmark, simulate_kernel
-from nki_samples.runners import DeviceError, _backends, _machine
-
-from support.sdk import events
+from nki_samples.runners import DeviceError
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-
-
-@pytest.fixture(autouse=True)
-def log(tmp_path, monkeypatch):
-    """Each test starts as a new process would, on a trn2."""
-    monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "log"))
-    monkeypatch.setenv("STAND_IN_INSTANCE", "trn2n.48xlarge")
-    monkeypatch.setattr(_backends, "_runtime_cores", [])
-    monkeypatch.chdir(tmp_path)
-    _machine.find_device.cache_clear()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        yield lambda: events(tmp_path / "log")
 
 
 @nki.jit

@@ -1,4 +1,4 @@
-"""The emulator beside an SDK. test/unit/test_with_sdk.py runs this file in a process whose `nki` is the stand-in."""
+"""The emulator beside an SDK."""
 
 import copy
 import functools

@@ -9,28 +9,23 @@ from typing import Annotated
 
 import typer
 
-from ..emulator._hardware import find_chip, find_cores
 from ..emulator._install import sdk_present
 from ..runners._machine import CORES_VARIABLE, TARGET_VARIABLE
-
-CONTEXT = {"allow_interspersed_args": False}
-"""All that follows the script's name belongs to the script."""
+from ._options import FAILED, Cores, Target, resolve_launch
 
 
 def run(
     script: Annotated[Path, typer.Argument(help="A Python file.", exists=True, dir_okay=False)],
     args: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
-    target: Annotated[str | None, typer.Option(help="trn1, trn2 or trn3.")] = None,
-    lnc: Annotated[int | None, typer.Option(help="1 or 2 cores, for a launch without brackets.")] = None,
+    target: Target = None,
+    lnc: Cores = None,
 ) -> None:
     """Run a Python script, with the emulator as its `nki` unless the Neuron SDK is installed."""
-    try:
-        if target is not None:
-            os.environ[TARGET_VARIABLE] = find_chip(target).name
-        if lnc is not None:
-            os.environ[CORES_VARIABLE] = str(find_cores(lnc))
-    except ValueError as fault:
-        raise typer.BadParameter(str(fault)) from None
+    chip, cores = resolve_launch(target, lnc)
+    if target is not None:
+        os.environ[TARGET_VARIABLE] = chip
+    if lnc is not None:
+        os.environ[CORES_VARIABLE] = str(cores)
     if sdk_present():
         typer.echo("note: the Neuron SDK is installed, so `import nki` gives AWS's and not the emulator", err=True)
     sys.argv = [str(script), *(args or ())]
@@ -42,4 +37,4 @@ def run(
         while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
             frames = frames.tb_next
         traceback.print_exception(type(fault), fault, frames)
-        raise typer.Exit(1) from None
+        raise typer.Exit(FAILED) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 from ..emulator._hardware import find_chip
@@ -76,6 +78,14 @@ def has_device() -> bool:
     except DeviceError:
         return False
     return True
+
+
+def describe_machine() -> dict[str, str | None]:
+    """What a reader of a report needs to reproduce it, and nothing that identifies the machine or its owner."""
+    described = {"instance_type": find_device().instance_type if has_device() else None}
+    for package in ("nki-samples", "nki", "neuronx-cc"):
+        described[package] = next((found.version for found in metadata.distributions(name=package)), None)
+    return described | {"python": platform.python_version()}
 
 
 @contextmanager
