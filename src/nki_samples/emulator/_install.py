@@ -10,6 +10,8 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from ._legacy import language_attribute
+
 MODULES = ("nki", "nki.collectives", "nki.isa", "nki.isa.constants", "nki.language", "nki.typing")
 
 
@@ -19,6 +21,8 @@ def emulated_module(name: str) -> ModuleType:
     source = importlib.import_module(f"{__package__}._{name}")
     module = ModuleType(name, f"The nki_samples emulator's {name}.")
     vars(module).update({public: getattr(source, public) for public in source.__all__} | getattr(source, "TABLED", {}))
+    if name == "nki.language":
+        vars(module)["__getattr__"] = language_attribute
     children = [child for child in MODULES if child.rpartition(".")[0] == name]
     vars(module).update({child.rpartition(".")[2]: emulated_module(child) for child in children})
     module.__spec__ = ModuleSpec(name, _FINDER, is_package=bool(children))
