@@ -76,16 +76,17 @@ class AttentionCall:
         lse: Any
         if isinstance(self.q, Spec):
             o, lse = self.dy, Spec((*self.q.shape[:2], 128, -(-self.q.shape[2] // 128)), "float32")
-        elif forward_results is None:
-            o, lse = self._exact[0].astype(self.q.dtype), lse_to_tiles(self._exact[1].astype(np.float32))
         else:
-            o, lse = forward_results
+            o, lse = forward_results or self._rounded_results()
         kwargs = self._shared_options()
         if self.options.bias is not None:
             kwargs["return_dbias"] = True
         if self.dlse is not None:
             kwargs["dlse"] = lse_to_tiles(self.dlse)
         return (*map(swapped, (self.q, self.k, self.v, o, self.dy)), lse, self._seed(), self.options.bias), kwargs
+
+    def _rounded_results(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._exact[0].astype(self.q.dtype), lse_to_tiles(self._exact[1].astype(np.float32))
 
     @cached_property
     def _exact(self) -> tuple[np.ndarray, np.ndarray]:
@@ -106,7 +107,25 @@ class AttentionCall:
         o, lse = results[0], lse_from_tiles(results[1], self.q.shape[2])
         return [judge(o, self._exact[0], self._plain[0], "o"), judge(lse, self._exact[1], self._plain[1], "lse")]
 
-    def judge_backward(self, results: Any) -> list[Verdict]:
+    def judge_backward(
+        self, results: Any, forward_results: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> list[Verdict]:
         exact, plain = self._gradients
-        by_token = (*map(swapped, results[:3]), *results[3:])
-        return [judge(got, exact[name], plain[name], name) for name, got in zip(exact, by_token, strict=True)]
+        named = dict(zip(exact, (*map(swapped, results[:3]), *results[3:]), strict=True))
+        verdicts = {name: judge(got, exact[name], plain[name], name) for name, got in named.items()}
+        if "dsinks" in named:
+            verdicts["dsinks"] = self._judge_dsinks(named["dsinks"], *(forward_results or self._rounded_results()))
+        return list(verdicts.values())
+
+    def _judge_dsinks(self, dsinks: np.ndarray, o: np.ndarray, lse: np.ndarray) -> Verdict:
+        """One number a head is too few for the plain formula's error to set a tolerance: it is a single random draw.
+
+        So dsinks is held to fp32 accuracy instead, as a function of the o and lse that the kernel was given.
+        """
+        assert self.options.sinks is not None
+        floored = np.maximum(lse_from_tiles(lse, self.q.shape[2]).astype(np.float64), -1e30)
+        weights = np.exp(self.options.sinks.astype(np.float64)[:, :, None] - floored)
+        products = self.dy.astype(np.float64) * o.astype(np.float64)
+        dlse = 0.0 if self.dlse is None else self.dlse.astype(np.float64)
+        terms = (weights * (np.abs(products).sum(axis=3) + np.abs(dlse))).sum(axis=2).max()
+        return judge(dsinks, (weights * (dlse - products.sum(axis=3))).sum(axis=2), name="dsinks", terms=terms)

@@ -2,9 +2,13 @@
 
 import typer
 
+from ._bench import bench
 from ._check import check
+from ._compile import compile_kernels
+from ._conformance import conformance
 from ._lint import lint
 from ._list import list_kernels
+from ._run import run
 
 __all__ = ["main"]
 
@@ -16,7 +20,11 @@ app = typer.Typer(
 )
 app.command("list")(list_kernels)
 app.command()(check)
+app.command()(bench)
+app.command("compile")(compile_kernels)
 app.command()(lint)
+app.command()(conformance)
+app.command(context_settings={"allow_interspersed_args": False})(run)  # What follows the script is the script's.
 
 
 def main() -> None:

@@ -27,10 +27,13 @@ class Verdict:
         return f"{self.name}: {self.detail}"
 
 
-def judge(actual: np.ndarray, exact: np.ndarray, plain: np.ndarray | None = None, name: str = "result") -> Verdict:
+def judge(
+    actual: np.ndarray, exact: np.ndarray, plain: np.ndarray | None = None, name: str = "result", terms: float = 0.0
+) -> Verdict:
     """Compare a result with `exact`, its formula in float64, given `plain`, that formula in the kernel's dtype.
 
     Without `plain`, only the rounding of the output is allowed. Infinities must match, and a NaN never passes.
+    For a result that is a few long sums, `terms` is the size of a sum before its terms cancel.
     """
     if actual.shape != exact.shape:
         return Verdict(name, False, np.inf, 0.0, f"the shape is {actual.shape}, and should be {exact.shape}")
@@ -42,7 +45,7 @@ def judge(actual: np.ndarray, exact: np.ndarray, plain: np.ndarray | None = None
     allowed = np.zeros_like(wanted)
     if actual.dtype.kind not in "iub":
         plain_error = 0.0 if plain is None else np.abs(np.where(finite, plain.astype(np.float64), 0.0) - wanted)
-        floor = FLOAT32_ROUNDINGS * 2.0**-24 * np.abs(wanted).max(initial=0.0)
+        floor = FLOAT32_ROUNDINGS * 2.0**-24 * np.abs(wanted).max(initial=terms)
         baseline = np.max(plain_error, where=np.isfinite(plain_error), initial=floor)
         limits = ml_dtypes.finfo(actual.dtype)
         allowed = 2 * baseline + np.maximum(np.abs(wanted) * float(limits.eps), float(limits.smallest_subnormal)) / 2

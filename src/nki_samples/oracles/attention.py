@@ -1,7 +1,7 @@
 """Attention and its gradients by the plain formula, with the whole score matrix of a block of rows in memory.
 
-Arrays are (B, heads, S, D), as in PyTorch. With no `dtype` all is float64. With one, scores and sums are fp32, and
-what enters a matmul or leaves the formula is rounded to that dtype. The error of that sets a kernel's tolerance.
+Arrays are (B, heads, S, D), as in PyTorch. With no `dtype` all is float64. With one, it is the formula as a framework
+runs it in that dtype: sums in fp32, and each tensor rounded. The error of that sets a kernel's tolerance.
 """
 
 from __future__ import annotations
@@ -91,6 +91,10 @@ class _Formula:
         total = weights.sum(axis=1, keepdims=True) + np.exp(sink - peak)
         with np.errstate(divide="ignore"):
             lse = (peak + np.log(total))[:, 0]
+        # A framework rounds the scores too. Rounded after the shift, large ones do not make the tolerance meaningless.
+        if self.dtype is not None:
+            weights = np.exp(self.rounded(scores - peak))
+            total = weights.sum(axis=1, keepdims=True) + np.exp(sink - peak)
         return self.rounded(weights / np.where(total > 0, total, 1)), lse, slope
 
     def dropout(self, b: int, h: int, rows: slice) -> Any:
@@ -139,7 +143,7 @@ def attention_gradients(
         delta = (dy[b, h, rows] * formula.rounded((weights * factor) @ v[kv])).sum(axis=1)
         if dlse is not None:
             delta = delta - dlse[b, h, rows].astype(formula.work)
-        d_scores = formula.rounded(weights * (dy[b, h, rows] @ v[kv].T * factor - delta[:, None]))
+        d_scores = formula.rounded(weights * (formula.rounded(dy[b, h, rows] @ v[kv].T) * factor - delta[:, None]))
         grads["dv"][kv] += (weights * factor).T @ dy[b, h, rows]
         grads["dq"][b, h, rows] = (d_scores * slope) @ k[kv] * formula.scale
         grads["dk"][kv] += (d_scores * slope).T @ q[b, h, rows] * formula.scale

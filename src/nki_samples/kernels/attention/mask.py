@@ -26,9 +26,13 @@ class Band(nl.NKIObject):
     low: int
     high: int
 
+    def seen(self, rows: Span, keys: Span) -> Span:
+        """The part of `keys` that some row sees."""
+        return Span(rows.start + self.low, rows.end + self.high).common(keys)
+
     def reach(self, rows: Span, keys: Span) -> Span:
-        """The part of `keys` that some row sees, widened to whole chunks of 128 counted from keys.start."""
-        seen = Span(rows.start + self.low, rows.end + self.high).common(keys)
+        """The same, widened to whole chunks of 128 counted from keys.start."""
+        seen = self.seen(rows, keys)
         if seen.size() == 0:
             return Span(keys.start, keys.start)
         start = seen.start - (seen.start - keys.start) % TILE

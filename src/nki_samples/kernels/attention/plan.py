@@ -63,7 +63,7 @@ class Footprint(nl.NKIObject):
 
 def make_plan(sizes: Sizes, band: Band, config: FlashConfig, footprint: Footprint) -> Plan:
     """This core's visits."""
-    keys = band.reach(Span(0, sizes.q_len), Span(0, sizes.k_len))
+    keys = band.seen(Span(0, sizes.q_len), Span(0, sizes.k_len))
     if keys.size() == 0:  # Every row is hidden, but each group still needs a step that stores its result.
         keys = Span(0, 1)
     room = nl.tile_size.sbuf_fmax_bytes - _SCRATCH_BYTES - footprint.fixed

@@ -1,0 +1,81 @@
+"""Shapes, configs and options in any combination, drawn by Hypothesis from a fixed seed."""
+
+import os
+
+import numpy as np
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from nki_samples.kernels.attention import FlashConfig
+
+from support.attention import DTYPES, LAUNCHES, check_both_passes, normal, problem, profiles
+
+EXAMPLES = int(os.environ.get("NKI_SAMPLES_EXAMPLES", "80"))
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+def sometimes(strategy):
+    return st.one_of(st.none(), st.none(), strategy)
+
+
+def lengths(most):
+    return st.integers(1, most) | st.sampled_from([n for n in (127, 128, 129, 256, 511, 513, 640, 1025) if n <= most])
+
+
+@st.composite
+def problems(draw, most_tokens, tile_sizes, sizes, shapes_only=False):
+    q_len, k_len = draw(lengths(most_tokens)), draw(lengths(most_tokens))
+    batch, kv_heads, ratio = draw(st.sampled_from([(1, 1, 1), (1, 1, 1), (1, 1, 2), (2, 1, 1), (1, 3, 1), (2, 1, 2)]))
+    heads, rng = kv_heads * ratio, np.random.default_rng(draw(st.integers(0, 9)))
+    options = {
+        "causal": draw(st.booleans()),
+        "scale": draw(sometimes(st.sampled_from([0.0, -0.3, 1.0]))),
+        "softcap": draw(sometimes(st.sampled_from([0.5, 30.0]))),
+        "window": draw(sometimes(st.tuples(st.integers(-1, 600), st.integers(-1, 300)))) or (-1, -1),
+        "q_offset": draw(sometimes(st.integers(-300, 700) | st.just(k_len - q_len))) or 0,
+        "dropout_p": draw(sometimes(st.sampled_from([0.1, 0.7]))) or 0.0,
+        "seed": draw(st.integers(-(2**31), 2**31 - 1)),
+    }
+    if draw(sometimes(st.just(True))):
+        shape = (*(draw(st.sampled_from([1, full])) for full in (batch, heads, q_len)), k_len)
+        bias = normal(shape, draw(st.sampled_from(DTYPES)))
+        options["bias"] = np.where(rng.random(shape) < 0.2, bias.dtype.type(-np.inf), bias)
+    if draw(sometimes(st.just(True))):
+        options["sinks"] = normal((batch, heads), times=2)
+    if draw(sometimes(st.just(True))):
+        options["key_mask"] = rng.random((batch, k_len)) < 0.7
+    if draw(sometimes(st.just(True))):
+        for name, length in (("segment_ids", k_len), ("q_segment_ids", q_len)):
+            options[name] = np.sort(rng.integers(0, 4, (batch, length), np.int32))
+    config = FlashConfig(
+        seq_tile_size=draw(tile_sizes),
+        attn_core_tile_size=draw(st.sampled_from([1, 2, 3, 4, 9, 256, 10**6])),
+        should_transpose_v=draw(st.booleans()),
+        use_dma_transpose=draw(st.booleans()),
+    )
+    return problem(
+        q_len, k_len, batch, heads, kv_heads, draw(sizes), draw(sizes), draw(st.sampled_from(DTYPES)), config=config,
+        dlse=normal((batch, heads, q_len)) if draw(sometimes(st.just(True))) else None, shapes_only=shapes_only,
+        **options,
+    )  # fmt: skip
+
+
+@seeded(EXAMPLES)
+@given(problems(1100, st.sampled_from([100, 128, 256, 384, 512, 2048]), st.integers(1, 48)), st.sampled_from(LAUNCHES))
+def test_any_combination_agrees_with_the_oracle(launch, call, where):
+    check_both_passes(launch, call, *where)
+
+
+@seeded(EXAMPLES // 4)
+@given(
+    problems(5000, st.sampled_from([2048, 10**6]), st.sampled_from([8, 128, 129, 256]), shapes_only=True),
+    st.sampled_from(LAUNCHES),
+)
+def test_any_combination_fits_on_chip(call, where):
+    for profile in profiles(call, *where):
+        assert 0 < profile.sbuf_peak_bytes <= {"trn1": 175, "trn2": 207, "trn3": 239}[profile.target] * 1024
