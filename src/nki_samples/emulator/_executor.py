@@ -105,7 +105,8 @@ class Executor:
             else:
                 addresses = self._addresses(op, operand, tensors)
                 value, undefined = addresses.read()
-                skipped.append(~addresses.valid)
+                if op.skips_out_of_bounds:
+                    skipped.append(~addresses.valid)
             values.append(_in_form(value, form).reshape(operand.partitions, operand.free_size))
             if undefined is not None:
                 junk[len(values) - 1] = undefined.reshape(operand.partitions, operand.free_size)
