@@ -9,7 +9,7 @@ from ..operators import OPERATORS
 from .arithmetic import apply_operator as apply_operator
 from .arithmetic import ceil, cos, floor, logical_not, matmul, negative, tan, trunc, where
 from .basics import ds, is_hbm, is_on_chip, is_psum, is_sbuf, ndarray, num_programs, program_id, program_ndim
-from .control import dynamic_range, fori_loop, no_reorder, while_loop
+from .control import dynamic_range, fori_loop, no_reorder, static_range, while_loop
 from .creation import empty_like, full, ones, shared_constant, shared_identity_matrix, zeros, zeros_like
 from .movement import assign as assign
 from .movement import (
@@ -47,5 +47,5 @@ TABLED: dict[str, Any] = {
     "max": max_,
     "min": min_,
     "sum": sum_,
-    **dict.fromkeys(("range", "affine_range", "sequential_range", "static_range"), range),
+    **dict.fromkeys(("range", "affine_range", "sequential_range", "static_range"), static_range),
 }

@@ -1,4 +1,4 @@
-"""Loops that run on the device, and the order in which instructions run."""
+"""Loops, and the order in which instructions run."""
 
 from __future__ import annotations
 
@@ -29,6 +29,11 @@ class no_reorder:
         _keeping_order.reset(self._token)
         trace = current_core().trace
         trace.in_order.append(range(self._start, len(trace.steps)))
+
+
+def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
+    """`range`, which the compiler unrolls. Unlike Python's, it takes keywords."""
+    return range(0, start, step) if stop is None else range(start, stop, step)
 
 
 class _Body:
