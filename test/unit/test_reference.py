@@ -1,6 +1,7 @@
 """The historic call forms of the attention kernels give what the bare kernels give."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import ml_dtypes
 import nki
@@ -107,3 +108,16 @@ def test_static_cast_is_for_the_host_only():
     assert "static_cast" not in dir(nl)
     with pytest.raises(emulator.KernelError, match=r"no nl\.static_cast"):
         nki.jit(lambda x: nl.static_cast(x, nl.float32))(Q)
+
+
+def test_the_example_of_the_migration_page(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "migration.md").read_text()
+    names = {}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    np.testing.assert_allclose(names["o"], 1, rtol=2**-7)
+    assert f"{names['p50_us']:,.1f} us" in capsys.readouterr().out
+
+
+def test_mixed_precision_in_its_old_position_is_not_taken_for_a_window():
+    with pytest.raises(TypeError, match="sliding_window is True"):
+        flash_fwd[2, 2](Q, K, V, None, None, None, True, True)

@@ -25,6 +25,8 @@ class _Attention(GridKernel):
             return _as_seed(value)
         if name == "config" and value is not None:
             return self._as_config(value)
+        if name == "sliding_window" and isinstance(value, bool | np.bool_):
+            raise TypeError(f"sliding_window is {value}; mixed_precision once had its place, so pass options by name")
         return super().convert(name, value)
 
     def check_grid(self, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
