@@ -41,7 +41,7 @@ class Core:
         """The outcome and the place of each run-time branch; both cores must agree."""
         self._open_loops: dict[Any, tuple[float, int, int]] = {}
         """For each `while` loop: its register's least magnitude, the passes since, and where in the trace that was."""
-        self._cap = INSTRUCTION_CAP
+        self._cap: float = INSTRUCTION_CAP
         """The position that no step may reach. Passes of a run-time loop are not unrolled, so each moves it on."""
         self._shared_allocations = 0
         self._placed: dict[MemoryRegion, Memory] = {}
@@ -154,6 +154,9 @@ class Core:
         operands: list[Operand] = []
         positional = [_as_operands(value, operands) for value in args]
         keywords = {name: _as_operands(value, operands) for name, value in kwargs.items()}
+        for operand in operands:
+            if operand.layout.fault:
+                raise refusal("P21", operand.layout.fault)
         hazards: list[tuple[str, str]] = []
         states: list[tuple[str, Operand]] = []
         self._in_definition = hazards, states, slots
@@ -213,7 +216,12 @@ class Core:
 
     def begin_pass(self) -> None:
         """Note one more pass of a run-time loop."""
-        self._cap = len(self.trace.steps) + INSTRUCTION_CAP
+        if self._cap > 0:
+            self._cap = len(self.trace.steps) + INSTRUCTION_CAP
+
+    def halt(self) -> None:
+        """Refuse every further instruction."""
+        self._cap = -inf
 
     def meet(self, op: Op, parcel: Any) -> Any:
         """Hand a parcel to the other core and wait for its own."""

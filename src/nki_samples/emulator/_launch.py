@@ -62,7 +62,7 @@ class Launch:
             finally:
                 running_core.reset(token)
 
-        results = self.team.run(run_core)[0]
+        results = self.team.run(run_core, self.cores[-1].halt)[0]
         self._check(results, arguments, site)
         if not deliver:
             return None

@@ -47,7 +47,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class Layout:
-    """A strided view of an allocation, counted in elements. Creating one checks that it stays inside.
+    """A strided view of an allocation, counted in elements. `fault` says why, if no instruction may take it.
 
     A kernel takes the same slices of the same kinds of tile over and over. So a layout remembers the views derived
     from it, equal views are one object, and whatever is computed from a layout can be cached under its identity.
@@ -72,7 +72,7 @@ class Layout:
         self.is_integer = dtype in INTEGERS
         self.size = prod(shape)
         self.partitions = shape[0]
-        self.free_size = self.size // shape[0]
+        self.free_size = prod(shape[1:])
         self.row_elements = extent.row_bytes // self.itemsize
         self._locate()
 
@@ -89,15 +89,16 @@ class Layout:
         if abs(self.offset) > INT32_MAX:
             raise refusal("L6", f"the offset {self.offset} does not fit 32 bits; split the tensor on the host")
         rows = self.partitions if self.on_chip else 1
-        if row < 0 or row + rows > extent.rows:
-            raise refusal("P21", f"the view takes partitions {row} to {row + rows - 1} of a tile with {extent.rows}")
+        self.fault = ""
         if self.indirection is not None:  # Checked when the index is known; until then it may be anywhere.
             low, high = 0, self.row_elements - 1
+        if self.size == 0:
+            self.fault = f"the view {self} is empty; skip the instruction instead"
+        elif row < 0 or row + rows > extent.rows:
+            self.fault = f"the view takes partitions {row} to {row + rows - 1} of a tile with {extent.rows}; shorten it"
         elif low < 0 or high >= self.row_elements:
             where = "each partition" if self.on_chip else "the tensor"
-            raise refusal(
-                "P21", f"the view reaches elements {low} to {high}, but {where} has {self.row_elements}; shorten it"
-            )
+            self.fault = f"the view reaches elements {low} to {high}, but {where} has {self.row_elements}; shorten it"
         base_row, base_byte = extent.address or (0, 0)
         self.first_partition = base_row + row
         self.end_partition = self.first_partition + rows

@@ -30,8 +30,8 @@ class Team:
         self._finished: set[int] = set()
         self._failure: BaseException | None = None
 
-    def run(self, body: Callable[[int], Any]) -> list[Any]:
-        """`body(rank)` for each core."""
+    def run(self, body: Callable[[int], Any], halt: Callable[[], None]) -> list[Any]:
+        """`body(rank)` for each core. `halt` makes core 1 fail at its next instruction, so that Ctrl-C is prompt."""
         if self._size == 1:
             return [body(0)]
         results: list[Any] = [None, None]
@@ -44,6 +44,7 @@ class Team:
                 pass
             except BaseException as error:
                 self._failure = self._failure or error
+                halt()
             finally:
                 self._finished.add(rank)
                 self._give_turn(1 - rank)
@@ -53,8 +54,9 @@ class Team:
         run_core(0)
         try:
             second.join()
-        except BaseException as error:  # Interrupted: stop core 1 at its next meeting.
+        except BaseException as error:
             self._failure = error
+            halt()
             raise
         if self._failure is not None:
             raise self._failure

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from ._context import current_core
 from ._dtypes import STORED_AS, check_dtype
 from ._errors import refusal
 from ._layout import Indirection, Layout, dense_strides, merge_axes
@@ -45,10 +46,22 @@ def _keep_partitions(layout: Layout, touched: bool, action: str) -> None:
         raise refusal("M1", f"a view cannot {action} the partition dimension of {layout}; transpose or DMA it instead")
 
 
+def _keep_columns(layout: Layout, touched: bool, action: str) -> None:
+    if touched and layout.indirection is not None and layout.indirection.kind == "columns":
+        raise refusal("M10", f"an .indirect() view cannot be {action}; change the tile or the index that it is made of")
+
+
 def _with_rank(layout: Layout, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Layout:
     """Pad with dimensions of size 1: a tile has at least two, a tensor in HBM one."""
     missing = (1,) * ((2 if layout.on_chip else 1) - len(shape))
     return layout.replace((*shape, *missing), (*strides, *missing), shift)
+
+
+def _usable_or_reported(layout: Layout) -> Layout:
+    """nki-library makes empty slices (cross_entropy) and stray patterns (output_projection_tkg) that it never uses."""
+    if layout.fault:
+        current_core().hazard("P21", layout.fault)
+    return layout
 
 
 def expand_key(layout: Layout, key: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -70,11 +83,12 @@ def index(layout: Layout, key: tuple[Any, ...]) -> Layout:
             _keep_partitions(layout, step != 1 and count > 1, "stride over")
             if _gathers_rows(layout) and count != size:
                 raise refusal("M10", "the gathered dimension of an indirect view cannot be sliced; slice the indices")
+        _keep_columns(layout, count != size, "sliced")
         shift += start * stride
         if isinstance(entry, slice) or (axis == 0 and layout.on_chip):
             shape.append(count)
             strides.append(stride * step if count > 1 else stride)
-    return _with_rank(layout, shape, strides, shift)
+    return _usable_or_reported(_with_rank(layout, shape, strides, shift))
 
 
 def _span(layout: Layout, axis: int, entry: Any) -> tuple[int, int, int]:
@@ -91,14 +105,16 @@ def _span(layout: Layout, axis: int, entry: Any) -> tuple[int, int, int]:
     first, end = start + size if start < 0 else start, stop + size if stop < 0 else stop
     if step < 1:
         raise refusal("P21", f"the slice's step is {step}; it must be 1 or more")
-    if first < 0 or end > size or first >= size:
+    if first < 0 or end > size or first > size:
         raise refusal(
             "P21",
             f"the slice {start}:{stop} passes the end of dimension {axis} of {layout}, which has {size}; "
             "slices are not clamped, so shorten the last one with min()",
         )
-    if end <= first:
-        raise refusal("P21", f"the slice {start}:{stop} of {layout} is empty; skip the instruction instead")
+    if end < first:
+        raise refusal(
+            "P21", f"the slice {start}:{stop} of {layout} ends before it starts; skip the instruction instead"
+        )
     return first, len(range(first, end, step)), step
 
 
@@ -106,6 +122,7 @@ def permute(layout: Layout, dims: Shape) -> Layout:
     if sorted(dims) != list(range(len(layout.shape))):
         raise refusal("M1", f"dims is {dims}; it must order the {len(layout.shape)} dimensions of {layout}")
     _keep_partitions(layout, dims[0] != 0, "move")
+    _keep_columns(layout, list(dims) != sorted(dims), "permuted")
     return layout.replace(tuple(layout.shape[dim] for dim in dims), tuple(layout.strides[dim] for dim in dims))
 
 
@@ -122,6 +139,7 @@ def broadcast(layout: Layout, dim: int, size: int) -> Layout:
     axis = axis_of(layout, dim)
     if axis == 0 and layout.on_chip:
         raise refusal("M3", f"{layout} cannot be broadcast across partitions; broadcast in the DMA from HBM instead")
+    _keep_columns(layout, size != 1, "broadcast")
     if layout.shape[axis] != 1:
         raise refusal("M3", f"dimension {dim} of {layout} cannot be broadcast: its size is not 1")
     return _splice(layout, axis, axis + 1, as_shape(size), (0,))
@@ -258,7 +276,7 @@ def access_pattern(
         padding = (1,) if len(shape) == 1 else ()
         shape, strides = (*shape, *padding), (row, *strides[1:], *padding)
     run_time = indirection(layout, kind, dim, dtype) if kind else layout.indirection
-    return Layout(layout.extent, dtype, shape, strides, start, run_time)
+    return _usable_or_reported(Layout(layout.extent, dtype, shape, strides, start, run_time))
 
 
 def select_at_run_time(layout: Layout, dim: int, count: int) -> Layout:

@@ -3,6 +3,7 @@
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
 
 import nki
 import nki.isa as nisa
@@ -171,6 +172,16 @@ def test_a_read_only_argument_is_not_written():
 def test_a_spec_cannot_be_simulated():
     with pytest.raises(TypeError, match=r"emulator\.profile"):
         emulator.simulate(add_to_rows)(Spec((4, 6), "float32"), 1.0)
+
+
+def test_a_dataclass_field_that_is_left_out_is_none():
+    @dataclass(frozen=True)
+    class Sizes(nl.NKIObject):
+        rows: int
+        unused: int
+        columns: int = 2
+
+    assert astuple(Sizes(rows=1)) == (1, None, 2)
 
 
 def test_a_kernel_called_from_a_kernel_runs_inline():

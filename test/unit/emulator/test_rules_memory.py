@@ -110,13 +110,31 @@ def tile_shape(shape):
 @error("P21", "passes the end", broken=lambda t: t[nl.ds(4, 5), :], legal=lambda t: t[nl.ds(4, 4), :])
 @error("P21", "passes the end", broken=lambda t: t[:, :4][:, :5], legal=lambda t: t[:, :4][:, :4])
 @error("P21", "index 8 is outside", broken=lambda t: t[:, 8], legal=lambda t: t[:, 7])
-@error("P21", "empty", broken=lambda t: t[:, 3:3], legal=lambda t: t[:, 3:4])
+@error("P21", "ends before it starts", broken=lambda t: t[:, 3:2], legal=lambda t: t[:, 2:3])
+@error("P21", "partitions 4 to 11", broken=lambda t: t.ap([[8, 8], [1, 4]], 32), legal=lambda t: t.ap([[8, 4]], 32))
 @error("P21", "reaches", broken=lambda t: t.ap([[8, 8], [1, 4]], 5), legal=lambda t: t.ap([[8, 8], [1, 4]], 4))
 @error("P20", "Python operators", broken=lambda t: t + t, legal=lambda t: t)
 @hazard("P20", "contents", broken=lambda t: t if t[0, 0] else t.T, legal=lambda t: t if t else None)
 @hazard("P20", "contents", broken=lambda t: None if t == 0 else t, legal=lambda t: None if t == None else t)  # noqa: E711
 def view_of_a_tile(view):
     return stored(view(filled(8, 8)))
+
+
+@hazard("P21", "is empty", broken=lambda t: t[8:8], legal=lambda t: t[7:8])
+@hazard("P21", "elements 5 to 8", broken=lambda t: t.ap([[8, 8], [1, 4]], 5), legal=lambda t: t.ap([[8, 8], [1, 4]], 4))
+def view_that_is_never_used(view):
+    view(filled(8, 8))
+
+
+@error("P21", "is empty", broken=0, legal=1)
+def view_as_an_operand(columns):
+    tile = filled(8, 8)
+    nisa.tensor_copy(dst=tile[:, :columns], src=tile[:, 4 : 4 + columns])
+
+
+@error("P21", "is empty", broken=0, legal=1)
+def view_as_a_result(rows):
+    return stored(filled(8, 8))[:rows]
 
 
 @error("P21", "passes the end", broken=200, legal=130)

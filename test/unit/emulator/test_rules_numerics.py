@@ -150,6 +150,7 @@ def argument_dtype(x):
 
 
 @error("P23", "must be an int", broken=1.5, legal=1)
+@hazard("P23", "pass 0", broken=0.0, legal=0)
 def memset_of_integers(value):
     filled(8, 4, value=value, dtype=nl.int32)
 

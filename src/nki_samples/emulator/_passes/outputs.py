@@ -19,6 +19,8 @@ def check_output(launch: Launch, value: Any, path: str, arguments: Arguments, si
     if not isinstance(value, NkiTensor):
         return
     layout, storage = value._layout, value._storage
+    if layout.fault:
+        raise refusal("P21", f"{path} cannot be returned: {layout.fault}", site)
     if layout.on_chip or value.is_indirect():
         raise refusal("M7", f"{path} is {layout}; DMA it to a tensor in nl.shared_hbm and return that", site)
     if arguments.holds(storage):

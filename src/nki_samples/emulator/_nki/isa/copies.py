@@ -39,6 +39,9 @@ def tensor_copy(dst: Operand, src: Operand, engine: engine = engine.unknown, nam
 def memset(dst: Operand, value: float, engine: engine = engine.unknown, name: str | None = None) -> Op:
     """dst = value."""
     checks.require_on_chip(dst=dst)
+    if dst.layout.is_integer and isinstance(value, float) and value.is_integer():  # As in nki-library's router_topk.
+        checks.hazard("P23", f"value is {value}, but dst is {dst}, and newer compilers want an int; pass {int(value)}")
+        value = int(value)
     constant = np.int64(checks.int32("value", value)) if dst.layout.is_integer else checks.immediate("value", value)
     if dst.buffer is PSUM and dst.dtype in HALF_FLOATS:
         checks.hazard("T5", f"dst is {dst}, and a memset of 16-bit PSUM is known to go wrong; memset it in SBUF")

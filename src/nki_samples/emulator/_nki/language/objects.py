@@ -25,6 +25,8 @@ class NKIObject:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if kwargs and not cls.__dict__.get("__dataclass_fields__", True):
             _accept_keywords(cls)
+        elif "__dataclass_fields__" in cls.__dict__:
+            _default_to_none(cls.__init__)
         return object.__new__(cls)
 
 
@@ -32,6 +34,13 @@ def _accept_keywords(cls: Any) -> None:
     """A dataclass whose fields lack annotations gets an initialiser from Python that takes nothing."""
     if cls.__init__.__code__.co_varnames == ("self",):
         cls.__init__ = NKIObject.__init__
+
+
+def _default_to_none(init: Any) -> None:
+    """In the initialiser that the compiler writes, every field is optional. nki-library's mlp_tkg leaves one out."""
+    if init.__code__.co_filename == "<string>":
+        defaults = init.__defaults__ or ()
+        init.__defaults__ = (None,) * (init.__code__.co_argcount - 1 - len(defaults)) + defaults
 
 
 def _chip() -> Chip:
