@@ -31,6 +31,7 @@ def test_the_time_is_the_models_and_says_so():
     assert f"{expected:,.1f} us modelled, outputs checked" in bench("flash_fwd", "--seq=130", "--target=trn1").stdout
     report = json.loads(bench("flash_fwd", "--seq=130", "--target=trn1", "--no-check", "--json").stdout)
     assert (report["timing"], report["latency_us"], report["checked"]) == ("modelled", expected, False)
+    assert report["options"] == {"seq": 130}
 
 
 @pytest.mark.parametrize("form", [[], ["--json"]])

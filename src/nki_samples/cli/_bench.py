@@ -39,6 +39,7 @@ class Row:
     kernel: str
     target: str
     lnc: int
+    workload: Workload
     case: Case
     verdicts: list[Verdict] = field(default_factory=list)
     failure: str | None = None
@@ -53,7 +54,11 @@ class Row:
             raise _WrongResult("; ".join(wrong))
 
     def as_dict(self) -> dict[str, Any]:
-        report = {"kernel": self.kernel, "target": self.target, "lnc": self.lnc, "workload": self.case.description}
+        report: dict[str, Any] = {"kernel": self.kernel, "target": self.target, "lnc": self.lnc}
+        report["workload"] = self.case.description
+        # Enough to run the row again. A file's path is left out, since a report may be sent to others.
+        given = {name: value for name, value in vars(self.workload).items() if value != getattr(Workload, name)}
+        report["options"] = {name: value for name, value in given.items() if not isinstance(value, Path)}
         if self.result is None:
             return report | {"passed": False, "failure": self.failure}
         percentile = self.result.nc_latency.get_latency_percentile
@@ -153,8 +158,9 @@ def bench(
                 _write_report(report, rows)
             with progress(f"{'Tuning' if tuned else 'Timing'} {entry.name} for {target}"):
                 tuning = tune(entry, chosen, target, lnc) if tuned else None
-                case = entry.case(tuning.workload if tuning else chosen, shapes_only=not (checked or timing.on_device))
-                rows.append(Row(entry.name, target, lnc, case, tuning=tuning))
+                final = tuning.workload if tuning else chosen
+                case = entry.case(final, shapes_only=not (checked or timing.on_device))
+                rows.append(Row(entry.name, target, lnc, final, case, tuning=tuning))
                 _time(rows[-1], entry, timing, checked)
             if not as_json:
                 rows[-1].show()
