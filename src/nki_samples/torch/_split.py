@@ -1,0 +1,47 @@
+"""Cuts work that is too large for one launch: offsets are 32-bit, and the compiler caps a kernel's instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..emulator._hardware import INSTRUCTION_CAP
+
+MAX_ELEMENTS = 2**31 - 1
+MAX_BYTES = 2**32 - 1
+MAX_INSTRUCTIONS = INSTRUCTION_CAP
+"""Only this module reads the three limits, so lowering one here makes every operator split small inputs."""
+
+
+def most_items(elements: int, itemsize: int = 4, instructions: float = 0) -> int:
+    """How many items one launch takes, which may be none.
+
+    Each item adds `elements` of `itemsize` bytes to the launch's largest tensor, and issues at most `instructions`.
+    """
+    most = min(MAX_ELEMENTS, MAX_BYTES // itemsize) // max(elements, 1)
+    return min(most, int(MAX_INSTRUCTIONS / instructions)) if instructions else most
+
+
+def pieces(count: int, elements: int, itemsize: int = 4, instructions: float = 0, item: str = "row") -> list[slice]:
+    """The fewest slices of `count` items that each fit one launch. The arguments are those of `most_items`."""
+    most = most_items(elements, itemsize, instructions)
+    if most == 0:
+        raise ValueError(
+            f"one {item} takes {elements:,} elements of {itemsize} bytes and up to {instructions:,.0f} instructions, "
+            f"and a launch takes {MAX_ELEMENTS:,} elements, {MAX_BYTES:,} bytes and {MAX_INSTRUCTIONS:,} instructions"
+        )
+    return slices(count, most)
+
+
+def slices(count: int, most: int) -> list[slice]:
+    """The fewest slices of at most `most` items. All but the last are equal, so that they share one compilation."""
+    if count == 0:
+        return []
+    size = -(-count // -(-count // most))
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def joined(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """The results of the pieces as one tensor, without a copy if there is only one."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
