@@ -54,7 +54,6 @@ class CoreScheduler:
         self._leases: dict[Storage, Lease] = {}
         self._histories: dict[Hashable, History] = defaultdict(History)
         self._waiting_loads: dict[Storage, deque[int]] = {}
-        self._starts = [0.0] * len(trace.steps)
         self._results = [0.0] * len(trace.steps)
         """When each step's result can be used."""
         self._fence = 0.0
@@ -64,8 +63,8 @@ class CoreScheduler:
         """Schedule the trace. At a meeting, yield when this core is ready and take when the other is."""
         trace, plans, leases, waiting = self._trace, self._plans, self._leases, self._waiting_loads
         branches = set(trace.branches)
-        in_order = {position for block in trace.in_order for position in block[1:]}
-        pinned = {*branches, *chain(*trace.in_order), *trace.after, *chain(*trace.after.values())}
+        in_order = set(chain(*trace.in_order))
+        pinned = {*branches, *in_order, *trace.after, *chain(*trace.after.values())}
         for position, (op, storages, site) in enumerate(trace.steps):
             plan = plans[op]
             if position in self._repeats and position not in pinned:
@@ -89,11 +88,13 @@ class CoreScheduler:
                         self._load(tile)
 
             ready, touched = self._operands_ready(plan, storages)
-            if position in pinned:
-                ready = max(ready, self._ordered_from(position, position in in_order, position in branches))
+            if position in branches:
+                ready = max(ready, self.schedule.end)
+            for producer in trace.after.get(position, ()):
+                ready = max(ready, self._results[producer])
             if op.rendezvous is not None:
                 ready = yield from self._meet(op, storages, ready)
-            self._issue(position, op, plan, ready, touched)
+            self._issue(position, op, plan, ready, touched, position in in_order)
             if position in branches:
                 self._fence = self._results[position]
             for storage in storages:
@@ -128,13 +129,6 @@ class CoreScheduler:
             self._load(loaded)
         self._histories[storages[plan.load[1]]] = History(self._results[original])
 
-    def _ordered_from(self, position: int, follows_previous: bool, is_branch: bool) -> float:
-        """The earliest start that `depends_on`, `no_reorder` and run-time branches allow."""
-        if is_branch:
-            return self.schedule.end
-        time = max((self._results[producer] for producer in self._trace.after.get(position, ())), default=0.0)
-        return max(time, self._starts[position - 1]) if follows_previous else time
-
     def _operands_ready(self, plan: Plan, storages: list[Storage]) -> tuple[float, _Touched]:
         ready, touched, histories = self._fence, [], self._histories
         for slot, footprint, use in plan.accesses:
@@ -158,12 +152,14 @@ class CoreScheduler:
                     ready = footprint.latest(history.reads, ready - latency) + latency
         return ready, touched
 
-    def _issue(self, position: int, op: Op, plan: Plan, ready: float, touched: _Touched) -> None:
-        """Book what the instruction needs, and note when its operands are done with."""
+    def _issue(
+        self, position: int, op: Op, plan: Plan, ready: float, touched: _Touched, in_order: bool = False
+    ) -> None:
+        """Book what the instruction needs, and note when its operands are done with. `in_order`, it fills no gap."""
         schedule, option = self.schedule, plan.options[0]
         if plan.prelude is not None:
             track, duration, delay, timeline = plan.prelude
-            issued = timeline.earliest(ready, duration)
+            issued = max(ready, timeline.idle_from) if in_order else timeline.earliest(ready, duration)
             ready = issued + duration + delay
             if duration:
                 timeline.occupy(issued, issued + duration)
@@ -177,14 +173,13 @@ class CoreScheduler:
             if len(plan.options) > 1:
                 option = _preferred(plan.options, ready, schedule.end)
             option.timeline.booked += option.duration
-            start = _earliest(option, ready)
+            start = _earliest(option, max(ready, option.timeline.idle_from) if in_order else ready)
             end = start + option.duration
             option.timeline.occupy(start, end)
             for port in option.ports:
                 port.occupy(start, end)
             schedule.spans.append((position, option.engine, start, end))
 
-        self._starts[position] = start if plan.prelude is None else issued
         result = self._results[position] = end + option.latency
         if result > schedule.end:
             schedule.end = result
