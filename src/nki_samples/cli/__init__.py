@@ -3,11 +3,13 @@
 import typer
 
 from ._bench import bench
+from ._calibrate import calibrate
 from ._check import check
 from ._compile import compile_kernels
 from ._conformance import conformance
 from ._lint import lint
 from ._list import list_kernels
+from ._profile import profile
 from ._run import run
 
 __all__ = ["main"]
@@ -20,10 +22,12 @@ app = typer.Typer(
 )
 app.command("list")(list_kernels)
 app.command()(check)
+app.command()(profile)
 app.command()(bench)
 app.command("compile")(compile_kernels)
 app.command()(lint)
 app.command()(conformance)
+app.command()(calibrate)
 app.command(context_settings={"allow_interspersed_args": False})(run)  # What follows the script is the script's.
 
 
