@@ -1,6 +1,7 @@
 """Values, offsets and tensors beyond 32 bits, shown by shapes alone."""
 
 import tracemalloc
+from contextlib import nullcontext
 
 import nki.isa as nisa
 import nki.language as nl
@@ -52,8 +53,8 @@ def test_rule(breach, target):
     breach.check(target)
 
 
-def corner(x, rows=8):
-    return stored(loaded(x[x.shape[0] - rows :, x.shape[1] - 8 :]))
+def corner(x):
+    return stored(loaded(x[x.shape[0] - 8 :, x.shape[1] - 8 :]))
 
 
 @pytest.mark.parametrize(
@@ -70,13 +71,17 @@ def test_the_largest_tensor_is_traced_without_allocating(shape, dtype):
         tracemalloc.stop()
 
 
+def rows_apart(x, rows, step):
+    loaded(x.ap([[step, rows], [1, 8]]))
+
+
 @pytest.mark.parametrize("target", CHIPS)
 def test_rows_32_mib_apart_go_wrong_on_trn2(target):
-    launch = emulator.profile(corner, target, strict=True)
-    launch(Spec((100, 2**23), "float32"), 64)
-    launch(Spec((100, 2**23 - 1), "float32"), 65)
-    if target == "trn2":
-        with pytest.raises(KernelError, match=r"33,554,432 bytes apart.*\[L5\]"):
-            launch(Spec((100, 2**23), "float32"), 65)
-    else:
-        launch(Spec((100, 2**23), "float32"), 65)
+    x = Spec((2**30 - 1,), "float32")
+    lenient, strict = (emulator.profile(rows_apart, target, strict=strict) for strict in (False, True))
+    strict(x, 64, 2**23)
+    strict(x, 128, 2**23 - 1)
+    for launch, rows in ((lenient, 128), (strict, 65)):
+        refused = pytest.raises(KernelError, match=r"33,554,432 bytes apart.*\[L5\]")
+        with refused if target == "trn2" else nullcontext():
+            launch(x, rows, 2**23)

@@ -33,11 +33,13 @@ def _check_partition_step(**sides: Operand) -> None:
         step = abs(side.layout.strides[0]) * side.layout.itemsize
         by_row = not side.layout.on_chip and side.partitions == rows and not gathers_rows(side)
         if by_row and rows > 64 and 64 * step > INT32_MAX and checks.generation() == 3:
-            raise refusal(
-                "L5",
-                f"the rows of {name}, {side}, lie {step:,} bytes apart, and from 32 MiB on trn2 moves the wrong data "
-                "for partitions 64 and up; move 64 rows at a time",
+            message = (
+                f"the rows of {name}, {side}, lie {step:,} bytes apart, and when one DMA spans 4 GiB trn2 moves the "
+                "wrong data for partitions 64 and up; move 64 rows at a time"
             )
+            if rows * step >= 2**32:
+                raise refusal("L5", message)
+            checks.hazard("L5", message)
 
 
 def _check_index(name: str, operand: Operand, index: Operand) -> None:
