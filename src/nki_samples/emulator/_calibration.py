@@ -19,6 +19,8 @@ class Calibration:
     """Added to each matmul: 859 ns against 853 by the formula (mm-guide-v3)."""
     fp32_column_cycles: float = 6
     """Loading one column of an fp32 stationary tile, which sets the pace of narrow matmuls. Fitted to mha."""
+    trn1_tensor_extra: float = 0.14
+    """How much longer than by the formula trn1 takes over a matmul. Fitted to mm-autocomp and nkibench."""
     vector_cycles: float = 60
     """Added to each Vector instruction: the access overhead in the trn1 architecture guide."""
     scalar_cycles: float = 200

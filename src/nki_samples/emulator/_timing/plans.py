@@ -91,20 +91,21 @@ class Planner:
 
     def _option(self, op: Op, engine: str) -> Option:
         calibration, ghz = self._calibration, self._chip.ghz[engine]
-        overhead = {
-            TENSOR: calibration.tensor_cycles,
-            VECTOR: calibration.vector_cycles,
-            SCALAR: calibration.scalar_cycles if self._chip.generation > 2 else calibration.trn1_scalar_cycles,
-        }.get(engine, 0.0)
-        instructions = 2 if op.reads_accumulator and engine == SCALAR else 1
         drain = calibration.tensor_drain_ns if engine == TENSOR else calibration.drain_cycles / ghz
-        cycles = op.cycles[engine]
-        if engine == TENSOR and op.inputs[0].dtype == "float32":
-            cycles = max(cycles, op.inputs[0].free_size * calibration.fp32_column_cycles)
-        duration = (cycles + instructions * overhead) / ghz
-        return Option(
-            engine, duration, drain + calibration.semaphore_ns, self._timelines[engine], self._ports(op, engine)
-        )
+        duration, latency = self._cycles(op, engine) / ghz, drain + calibration.semaphore_ns
+        return Option(engine, duration, latency, self._timelines[engine], self._ports(op, engine))
+
+    def _cycles(self, op: Op, engine: str) -> float:
+        calibration, cycles, is_trn1 = self._calibration, op.cycles[engine], self._chip.generation == 2
+        if engine == TENSOR:
+            stationary = op.inputs[0]
+            if stationary.dtype == "float32":
+                cycles = max(cycles, stationary.free_size * calibration.fp32_column_cycles)
+            return (cycles + calibration.tensor_cycles) * (1 + calibration.trn1_tensor_extra if is_trn1 else 1)
+        if engine == SCALAR:
+            overhead = calibration.trn1_scalar_cycles if is_trn1 else calibration.scalar_cycles
+            return cycles + overhead * (2 if op.reads_accumulator else 1)
+        return cycles + (calibration.vector_cycles if engine == VECTOR else 0)
 
     def _ports(self, op: Op, engine: str) -> tuple[Timeline, ...]:
         """On trn1, Vector shares its PSUM port with Scalar and its SBUF port with GpSimd.
