@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from .._errors import Site
 from .._hardware import PSUM_BANK_BYTES, PSUM_BYTES, Chip
 from .._layout import PSUM, SBUF
 from .._storage import Storage
@@ -52,11 +53,12 @@ class Allocator:
         self._buffering = buffering
         self._rotations: dict[Hashable, Rotation] = defaultdict(Rotation)
 
-    def take(self, tile: Storage, first_user: Hashable) -> tuple[Lease, History]:
+    def take(self, tile: Storage, first_user: Site) -> tuple[Lease, History]:
         """Memory for a tile, and the history that makes its first accesses wait for that memory's last users."""
         extent = tile.extent
         free, grain = self._free[extent.buffer], PSUM_BANK_BYTES if extent.buffer is PSUM else _SBUF_GRAIN
-        rotation = self._rotations[tile.site, first_user, extent] if extent.buffer is SBUF else None
+        line = id(tile.site[0]), tile.site[1], id(first_user[0]), first_user[1], extent  # Code is slow to hash.
+        rotation = self._rotations[line] if extent.buffer is SBUF else None
         history = History(rotation.enter(self._buffering) if rotation else 0.0)
         wanted, taken, rest = -(-extent.row_bytes // grain) * grain, 0, None
         while taken < wanted and free:
@@ -68,7 +70,7 @@ class Allocator:
                 else:
                     if rest is None or taken >= rest.low + _PART_BYTES:
                         rest = Footprint.between(taken, wanted)
-                    history.writes[rest] = time
+                    history.writes[rest] = history.last_write = time
             taken += size
         if taken > wanted:
             heappush(free, (time, taken - wanted))

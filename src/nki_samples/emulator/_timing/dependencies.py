@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .._hardware import PSUM_BANK_BYTES
+from .._hardware import PARTITIONS, PSUM_BANK_BYTES
 from .._layout import PSUM, SBUF, Layout, merge_axes
 
-_ACCESSES_REMEMBERED = 128
+ACCESSES_REMEMBERED = 128
 """For one tile. Beyond it the earlier half is taken to conflict with everything, so that the model stays linear."""
 
 
@@ -33,7 +33,8 @@ class Footprint:
     def between(cls, low: int, end: int) -> Footprint:
         """A range of bytes in all partitions of a tile."""
         part = cls.__new__(cls)
-        part.low, part.end, part.mask, part.pitch = low, end, 0, -1
+        part.low, part.end, part.mask = low, end, 0
+        part.pitch, part.first_lane, part.end_lane = 0, 0, PARTITIONS
         return part
 
     def overlaps(self, other: Footprint) -> bool:
@@ -70,19 +71,20 @@ def _lanes(layout: Layout) -> tuple[int, int, int]:
 class History:
     """When the recent accesses to a tile, or to a page of placed tiles, are over."""
 
-    __slots__ = ("floor", "last", "reads", "sums", "writes")
+    __slots__ = ("floor", "last", "last_write", "reads", "sums", "writes")
 
     def __init__(self, floor: float = 0.0) -> None:
         self.floor = floor
         """No access starts earlier."""
         self.last = floor
         """All accesses are over by then."""
+        self.last_write = 0.0
+        """The latest time in `writes`."""
         self.reads: dict[Footprint, float] = {}
         self.writes: dict[Footprint, float] = {}
         self.sums: dict[Footprint, float] = {}
         """Writes by the Tensor Engine, whose next matmul follows without waiting for the pipeline to drain."""
 
     def forget_early(self, accesses: dict[Footprint, float]) -> None:
-        if len(accesses) > _ACCESSES_REMEMBERED:
-            for footprint in sorted(accesses, key=accesses.__getitem__)[: len(accesses) // 2]:
-                self.floor = max(self.floor, accesses.pop(footprint))
+        for footprint in sorted(accesses, key=accesses.__getitem__)[: len(accesses) // 2]:
+            self.floor = max(self.floor, accesses.pop(footprint))

@@ -14,13 +14,14 @@ from itertools import chain
 from typing import Any
 
 from .._calibration import Calibration
+from .._errors import Site
 from .._hardware import DMA, Chip
 from .._layout import PSUM, SBUF
 from .._op import Op
 from .._storage import Storage
 from .._trace import Trace
 from .allocator import Allocator, Lease
-from .dependencies import Footprint, History
+from .dependencies import ACCESSES_REMEMBERED, Footprint, History
 from .plans import Option, Plan, Planner, Use
 from .repeats import repeated_loads
 
@@ -80,9 +81,8 @@ class CoreScheduler:
                     continue
             if waiting:
                 for slot, footprint, _ in plan.accesses:
-                    tile = storages[slot]
-                    if tile in waiting:
-                        self._load(tile, footprint if tile.last_use > position else None)
+                    if storages[slot] in waiting:
+                        self._load(storages[slot], footprint)
                 if position in branches:
                     for tile in list(waiting):
                         self._load(tile)
@@ -90,8 +90,8 @@ class CoreScheduler:
             ready, touched = self._operands_ready(plan, storages)
             if position in branches:
                 ready = max(ready, self.schedule.end)
-            for producer in trace.after.get(position, ()):
-                ready = max(ready, self._results[producer])
+            if position in trace.after:
+                ready = max(ready, *(self._results[producer] for producer in trace.after[position]), 0.0)
             if op.rendezvous is not None:
                 ready = yield from self._meet(op, storages, ready)
             self._issue(position, op, plan, ready, touched, position in in_order)
@@ -99,12 +99,17 @@ class CoreScheduler:
                 self._fence = self._results[position]
             for storage in storages:
                 if storage.last_use == position and storage in leases:
-                    self._allocator.give(storage, leases.pop(storage), self._histories.pop(storage))
+                    self._release(storage)
 
-    def _allocate(self, storage: Storage, site: Hashable) -> None:
+    def _allocate(self, storage: Storage, site: Site) -> None:
         extent = storage.extent
         if (extent.buffer is SBUF or extent.buffer is PSUM) and extent.address is None and not storage.is_engine_state:
             self._leases[storage], self._histories[storage] = self._allocator.take(storage, site)
+
+    def _release(self, tile: Storage) -> None:
+        if tile in self._waiting_loads:  # Loads into parts that nothing has read.
+            self._load(tile)
+        self._allocator.give(tile, self._leases.pop(tile), self._histories.pop(tile))
 
     def _load(self, tile: Storage, needed: Footprint | None = None) -> None:
         """Schedule the loads that wait for this tile, in order, up to the last that fills the part now needed."""
@@ -142,7 +147,7 @@ class CoreScheduler:
                     continue
                 if history.floor > ready:
                     ready = history.floor
-                if history.writes:
+                if history.last_write > ready:
                     ready = footprint.latest(history.writes, ready)
                 if history.sums:
                     latency = 0.0 if use is _SUM else self._matmul_latency
@@ -224,12 +229,15 @@ def _note(touched: _Touched, end: float, result: float, signalled: float) -> Non
         else:
             accesses = history.writes
             time = over = end if use is _REGISTER else result
+            if time > history.last_write:
+                history.last_write = time
         if over > history.last:
             history.last = over
         previous = accesses.get(footprint)
         if previous is None:
             accesses[footprint] = time
-            history.forget_early(accesses)
+            if len(accesses) > ACCESSES_REMEMBERED:
+                history.forget_early(accesses)
         elif previous < time:
             accesses[footprint] = time
 

@@ -55,6 +55,9 @@ class Timeline:
 
     def spread(self, ready: float, duration: float) -> list[tuple[float, float]]:
         """Book `duration` from `ready` on, in as many pieces as the gaps make of it."""
+        if ready >= self.idle_from:
+            self.occupy(ready, ready + duration)
+            return [(ready, ready + duration)]
         starts, ends, pieces = self.gap_starts, self.gap_ends, []
         for at in range(max(bisect_right(ends, ready), len(ends) - _GAPS_SEARCHED), len(ends)):
             start = max(starts[at], ready)
@@ -63,8 +66,7 @@ class Timeline:
             if duration <= 0:
                 break
         else:
-            start = max(self.idle_from, ready)
-            pieces.append((start, start + duration))
+            pieces.append((self.idle_from, self.idle_from + duration))
         for start, end in pieces:
             self.occupy(start, end)
         return pieces
