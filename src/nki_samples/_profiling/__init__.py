@@ -1,0 +1,1 @@
+"""Shows where a Profile's modelled time goes."""

@@ -1,0 +1,140 @@
+"""`nki-samples profile`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import emulator
+from .._catalogue import Workload, find_entry
+from .._profiling.activity import bound, launch_us, line_costs
+from .._profiling.timeline import draw, title, write_trace
+from ._files import check_output, writing
+from ._options import FAILED, Cores, Json, Target, reported_errors, resolve_launch, stop, with_workload
+from ._progress import progress
+from ._user_kernel import describe, load_kernel, parse_call
+
+_BAR_WIDTH = 30
+_SOURCE_WIDTH = 60
+_BOUNDS = {
+    "launch": "the launch, which takes {launch:.1f} us whatever the kernel does",
+    "dependencies": "dependencies; the engines wait for one another, and the busiest ({engine}) needs {busy:,.1f} us",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    profile: emulator.Profile
+    workload: str
+    flops: float | None
+    matmul_dtype: str
+
+    @property
+    def utilisation(self) -> float | None:
+        return None if self.flops is None else self.profile.utilisation(self.flops, self.matmul_dtype)
+
+    def as_dict(self, lines: int) -> dict[str, Any]:
+        profile = self.profile
+        return profile.as_dict() | {
+            "workload": self.workload,
+            "launch_us": launch_us(profile),
+            "busy_share": {engine: us / profile.latency_us for engine, us in profile.busy_us.items()},
+            "bound": bound(profile),
+            "utilisation": self.utilisation,
+            "lines": [asdict(cost) for cost in line_costs(profile)[:lines]],
+        }
+
+    def as_text(self, lines: int) -> str:
+        profile, engine = self.profile, self.profile.limiting_engine
+        reason = _BOUNDS.get(bound(profile), "{engine}, which alone needs {busy:,.1f} us")
+        text = [title(profile), self.workload, ""]
+        for name, us in profile.busy_us.items():
+            share = us / profile.latency_us
+            text.append(f"  {name:7}{us:12,.1f} us {share:4.0%}  {'#' * round(share * _BAR_WIDTH)}".rstrip())
+        text += ["", "Bound: " + reason.format(launch=launch_us(profile), engine=engine, busy=profile.busy_us[engine])]
+        if self.utilisation is not None:
+            text.append(f"Utilisation: {self.utilisation:.1%} of the {self.matmul_dtype} matmul peak, modelled")
+        text.append(
+            f"Memory: {profile.hbm_bytes:,} bytes to and from HBM, {profile.sbuf_peak_bytes:,} of each SBUF partition"
+        )
+        counts = ", ".join(f"{name} {count:,}" for name, count in profile.instructions.most_common())
+        text.append(f"Instructions: {sum(profile.instructions.values()):,} ({counts or 'none'})")
+        costs = line_costs(profile)[:lines]
+        places = [f"{Path(cost.file).name}:{cost.line}" for cost in costs]
+        if costs:
+            text += ["", "The lines that cost most, in modelled busy time:"]
+        for cost, place in zip(costs, places, strict=True):
+            source = cost.source if len(cost.source) <= _SOURCE_WIDTH else cost.source[: _SOURCE_WIDTH - 3] + "..."
+            text.append(
+                f"{cost.busy_us:12,.1f} us  {cost.engine:7}{cost.count:8,} x  {place:{max(map(len, places))}}  {source}"
+            )
+        return "\n".join(text)
+
+
+def _from_catalogue(
+    name: str, words: list[str], workload: Workload, flops: float | None, target: str, lnc: int
+) -> Outcome:
+    entry = find_entry(name)
+    if words:
+        stop(f"{name} takes its shape from options such as --seq, not from {words[0]!r}")
+    case = entry.case(workload, shapes_only=True)
+    profile = emulator.profile(entry.kernel, target, lnc)(*case.args, **case.kwargs)
+    return Outcome(profile, case.description, flops or case.flops or None, case.matmul_dtype)
+
+
+def _from_file(
+    reference: str, words: list[str], workload: Workload, flops: float | None, target: str, lnc: int
+) -> Outcome:
+    for field in fields(Workload):
+        if field.name != "dtype" and getattr(workload, field.name) != field.default:
+            stop(f"--{field.name.replace('_', '-')} is for the listed kernels; pass NAME=VALUE to your own")
+    kernel = load_kernel(reference)
+    args, kwargs = parse_call(kernel, words, workload.dtype or "bfloat16")
+    try:
+        profile = emulator.profile(kernel, target, lnc)(*args, **kwargs)
+    except (emulator.KernelError, emulator.NotEmulatedError):
+        raise
+    except AssertionError as fault:
+        stop(f"the kernel refused its arguments with {describe(fault)}")
+    except Exception as fault:
+        stop(f"the kernel raised {describe(fault)}", FAILED)
+    dtypes = [value.dtype for value in (*args, *kwargs.values()) if isinstance(value, emulator.Spec)]
+    return Outcome(profile, " ".join(words), flops, workload.dtype or next(iter(dtypes), "bfloat16"))
+
+
+@with_workload
+def profile(
+    kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="A name from `nki-samples list`, or FILE.py:NAME.")],
+    workload: Workload,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="For FILE.py:NAME: arrays such as 128x512:float32, and Python literals; also as NAME=VALUE."
+        ),
+    ] = None,
+    target: Target = None,
+    lnc: Cores = None,
+    flops: Annotated[float | None, typer.Option(min=1, help="The useful matmul work, to report utilisation.")] = None,
+    lines: Annotated[int, typer.Option(min=0, help="How many lines of source to list.")] = 10,
+    timeline: Annotated[Path | None, typer.Option(help="Write a Chrome trace, for Perfetto.", dir_okay=False)] = None,
+    picture: Annotated[Path | None, typer.Option(help="Draw the timeline as .png or .svg.", dir_okay=False)] = None,
+    as_json: Json = False,
+) -> None:
+    """Show where a kernel's modelled time goes: each engine's share, the bound and the lines that cost most."""
+    chip, cores = resolve_launch(target, lnc)
+    check_output(timeline)
+    check_output(picture, picture=True)
+    trace = _from_file if ":" in kernel or kernel.endswith(".py") else _from_catalogue
+    with reported_errors(), progress(f"Tracing {kernel} for {chip}"), redirect_stdout(sys.stderr):
+        outcome = trace(kernel, arguments or [], workload, flops, chip, cores)
+    typer.echo(json.dumps(outcome.as_dict(lines), indent=2) if as_json else outcome.as_text(lines))
+    for path, write in ((timeline, write_trace), (picture, draw)):
+        if path is not None:
+            with writing(path):
+                write(outcome.profile, path)
