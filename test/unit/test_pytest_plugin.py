@@ -60,6 +60,7 @@ def test_an_option_gives_a_suite_the_emulator_and_the_criterion(tmp_path):
     assert "1 passed" in machine.pytest("--nki-target", "trn3", "--nki-lnc", "2")
 
 
+@pytest.mark.slow
 def test_strict_fails_a_hazard_in_a_direct_call(tmp_path):
     machine = Machine(tmp_path)
     machine.write("test_user.py", DOUBLE, "def test_nested():\n    nki.jit(lambda x: double(x))(x)")
@@ -103,5 +104,6 @@ def test_an_absent_back_end_skips_with_the_reason(tmp_path, sdk, backend, reason
     assert "3 skipped" in report and reason in report
 
 
+@pytest.mark.slow
 def test_simulation_only_rules_out_a_device(tmp_path):
     our_suite(Machine(tmp_path)).pytest("--simulation-only", "--nki-backend=device", status=pytest.ExitCode.USAGE_ERROR)

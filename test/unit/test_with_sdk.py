@@ -30,12 +30,13 @@ def test_a_script_is_not_run_again(tmp_path):
     assert done.stdout.splitlines() == ["imported", "started", "30.0 30.0 0.6.0+stand.in"]
 
 
+@pytest.mark.slow
 def test_a_kernel_needs_no_file(tmp_path):
     source = DOUBLE + "from nki_samples import emulator\nprint(emulator.simulate(double)(x).sum())"
     assert Machine(tmp_path, "stand-in").python("-c", source).stdout == "30.0\n"
 
 
-@pytest.mark.parametrize("sdk", ["placeholder", "folder", None])
+@pytest.mark.parametrize("sdk", ["placeholder", pytest.param("folder", marks=pytest.mark.slow), None])
 def test_what_is_not_the_sdk_gives_way_to_the_emulator(tmp_path, sdk):
     machine = Machine(tmp_path, sdk, instance="trn2.3xlarge")
     if sdk == "folder":
