@@ -43,7 +43,7 @@ class Core:
         """For each `while` loop: its register's least magnitude, the passes since, and where in the trace that was."""
         self._cap: float = INSTRUCTION_CAP
         """The position that no step may reach. Passes of a run-time loop are not unrolled, so each moves it on."""
-        self._shared_allocations = 0
+        self._shared_allocations = self._last_meeting = 0
         self._placed: dict[MemoryRegion, Memory] = {}
         self._engine_state: dict[str, NkiTensor] = {}
         self._in_definition: tuple[list[tuple[str, str]], list[tuple[str, Operand]], int] | None = None
@@ -225,7 +225,21 @@ class Core:
 
     def meet(self, op: Op, parcel: Any) -> Any:
         """Hand a parcel to the other core and wait for its own."""
+        self._last_meeting = len(self.trace.steps)
         return self.launch.team.exchange(self.rank, op, parcel)
+
+    @property
+    def other(self) -> Core:
+        return self.launch.cores[1 - self.rank]
+
+    def keep_pace(self) -> None:
+        """Let the other core catch up, so that accesses which no barrier orders come in about the chip's order.
+
+        nki-library's MoE backward scatters into rows that the other core has zeroed long before, with no barrier.
+        """
+        mine, others = (len(core.trace.steps) - core._last_meeting for core in (self, self.other))
+        if mine > others:
+            self.launch.team.make_way(self.rank)
 
 
 def branch(register: Operand) -> Op:

@@ -128,6 +128,8 @@ class Executor:
         group = QUADRANT if TENSOR in op.cycles else _GPSIMD_GROUP
         index = index_memory.view(operand.index.layout)
         if self._is_contended(operand):
+            if tensors[operand.slot]._storage.written:
+                self.core.keep_pace()
             self.core.trace.indices[len(self.core.trace.steps) - 1, operand.slot] = index.copy()
         return Addresses(operand.layout, tensors[operand.slot]._memory, index, group, op.skips_out_of_bounds)
 
@@ -206,7 +208,7 @@ class Executor:
         addresses = self._addresses(op, operand, tensors)
         chosen = addresses.valid if kept is None else addresses.valid & ~kept
         if self._is_contended(operand) and addresses.differs(result, chosen):
-            self.core.trace.overwrites.add(len(self.core.trace.steps) - 1)
+            self._note_change()
         addresses.write(result, undefined, chosen)
         if addresses.differs(result, chosen):
             self.core.hazard(
@@ -216,6 +218,9 @@ class Executor:
     def _is_contended(self, operand: Operand) -> bool:
         return operand.buffer is SHARED_HBM and self.core.launch.lnc > 1
 
+    def _note_change(self) -> None:
+        self.core.trace.overwrites[len(self.core.trace.steps) - 1] = len(self.core.other.trace.steps)
+
     def _note_overwrite(self, operand: Operand, tensors: list[NkiTensor], result: np.ndarray) -> None:
         """Two cores may store to one place if they store the same; the race check needs to know when they do not."""
         layout, memory = operand.layout, tensors[operand.slot]._memory
@@ -224,7 +229,7 @@ class Executor:
             return
         differs = bits_differ(memory.view(layout), result)
         if (differs if undefined is None else differs & ~undefined).any():
-            self.core.trace.overwrites.add(len(self.core.trace.steps) - 1)
+            self._note_change()
 
 
 def _fillers(op: Op, values: list[Any], count: int) -> list[list[Any]]:

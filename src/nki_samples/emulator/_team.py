@@ -1,7 +1,7 @@
 """Runs the cores of a launch in turns, so that a run is repeatable and a deadlock is an error and not a hang.
 
 Core 0 runs on the caller's thread until it must wait for core 1, which then runs on a thread of its own until it
-waits in turn. Only one of them is ever running.
+waits in turn. Only one of them is ever running. A core also makes way before a run-time index into shared HBM.
 """
 
 from __future__ import annotations
@@ -71,18 +71,24 @@ class Team:
         self._waiting[rank] = (inbox, f"waits in {op.name} at {locate(calling_site())}")
         while not inbox:
             other = 1 - rank
-            if other in self._finished or self._size == 1:
-                raise self._deadlock(rank, op, "has finished")
-            if other in self._waiting and not self._waiting[other][0]:
-                raise self._deadlock(rank, op, self._waiting[other][1])
-            self._give_turn(other)
-            self._await_turn(rank)
+            if not self._can_run(other):
+                raise self._deadlock(rank, op, "has finished" if other in self._finished else self._waiting[other][1])
+            self.make_way(rank)
         del self._waiting[rank]
         sender, received, site = inbox.popleft()
         for sent, target in zip(sender.inputs, op.writes, strict=False):
             if (sent.partitions, sent.free_size, sent.dtype) != (target.partitions, target.free_size, target.dtype):
                 raise refusal("K2", f"dst is {target}, but {locate(site)} sends {sent}; the two must match")
         return received
+
+    def make_way(self, rank: int) -> None:
+        """Let the other core run, if it can."""
+        if self._can_run(1 - rank):
+            self._give_turn(1 - rank)
+            self._await_turn(rank)
+
+    def _can_run(self, rank: int) -> bool:
+        return rank not in self._finished and (rank not in self._waiting or bool(self._waiting[rank][0]))
 
     @staticmethod
     def _deadlock(rank: int, op: Op, other_state: str) -> Exception:

@@ -23,8 +23,8 @@ class Trace:
     """The steps inside each `no_reorder` block."""
     branches: list[int] = field(default_factory=list)
     """The steps that read a register to decide a run-time branch; no instruction moves across one."""
-    overwrites: set[int] = field(default_factory=set)
-    """The steps that replaced a value in shared HBM by a different one."""
+    overwrites: dict[int, int] = field(default_factory=dict)
+    """For each step that replaced a value in shared HBM by a different one, how many the other core had issued."""
     indices: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)
     """On two cores, the run-time index into shared HBM of each (step, slot)."""
 

@@ -98,8 +98,14 @@ def meeting(by_core):
 @error("G8", "two cores", broken=barrier, legal=nothing, among=FROM_TRN2)
 @error("G8", "two cores", broken=swap, legal=nothing, among=FROM_TRN2)
 @error("G8", "needs trn2", broken=barrier, legal=nothing, among=("trn1",))
+@hazard("G8", "does nothing", broken=lambda data: nisa.core_barrier(data, (0,)), legal=nothing, among=FROM_TRN2)
 def meeting_alone(meet):
     meet(hbm(1, 1))
+
+
+@hazard("K2", "cannot see", broken=nl.sbuf, legal=nl.shared_hbm, **TWO)
+def barrier_on_a_tile(buffer):
+    barrier(filled(1, 1) if buffer is nl.sbuf else hbm(1, 1))
 
 
 def count_down(start, step):
@@ -161,6 +167,22 @@ def test_both_cores_may_store_the_same_values_to_an_argument():
     _, hazards = hazards_of(emulator.simulate(lambda x: nisa.dma_copy(dst=x, src=filled(1, 4)), lnc=2), x)
     assert (x == 1).all()
     assert ["same values" in hazard for hazard in hazards] == [True]
+
+
+@pytest.mark.parametrize("barriers", [0, 1])
+def test_a_scatter_comes_after_what_the_other_core_stored_much_earlier(barriers):
+    def kernel():
+        out = hbm(2, 4)
+        for _ in range(barriers):
+            barrier(out)
+        nisa.dma_copy(dst=out[nl.program_id()], src=filled(1, 4, value=0))
+        others_row = filled(1, 1, value=1 - nl.program_id(), dtype=nl.int32)
+        nisa.dma_copy(dst=out.ap([[4, 1], [1, 4]], vector_offset=others_row), src=filled(1, 4, value=7))
+        return out
+
+    result, hazards = hazards_of(emulator.simulate(kernel, lnc=2))
+    assert (result == 7).all()
+    assert ["a race" in hazard for hazard in hazards] == [True]
 
 
 def test_sendrecv_swaps_private_tiles():

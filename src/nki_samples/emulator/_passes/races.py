@@ -26,8 +26,9 @@ class Access(NamedTuple):
     indices: np.ndarray | None
     """The values of its run-time index."""
     writes: bool
-    changes: bool
-    """It replaced a value by a different one."""
+    position: int
+    changes_after: int
+    """If it replaced a value by a different one, how many steps the other core had issued; otherwise 0."""
     site: Site
     meetings: int
     barriers: int
@@ -64,27 +65,28 @@ def check_races(traces: list[Trace], report: Report) -> None:
     for storage in (storage for storage in first if storage in second):
         name = storage.name or f"the tensor from {locate(storage.site)}"
         sides = first[storage], second[storage]
-        for meetings, (earlier, later) in _between(sides, "meetings").items():
-            # The cores take turns to lead: the one that arrives last at a meeting is the first to go on.
-            _check_stretch(*((later, earlier) if meetings % 2 else (earlier, later)), name, report)
+        for stretch in _between(sides, "meetings").values():
+            _check_stretch(*stretch, name, report)
         for mine, theirs in _between(sides, "barriers").values():
             if len({access.meetings for access in (*mine, *theirs)}) > 1 and (pair := _foreign_read(mine, theirs)):
                 message = f"this core reads {name} where the other writes it ({locate(pair[1].site)})"
                 report("K2", f"{message}, and no core_barrier on that tensor lies between; add one", pair[0].site)
 
 
-def _check_stretch(leader: list[Access], follower: list[Access], name: str, report: Report) -> None:
-    """The accesses between two meetings, of the core that the emulator ran first and of the other."""
-    stores, later_stores = _stores(leader), _stores(follower)
-    if pair := _foreign_read(leader, follower):
+def _check_stretch(first: list[Access], second: list[Access], name: str, report: Report) -> None:
+    """The accesses of each core between two meetings."""
+    if pair := _foreign_read(first, second):
         message = f"this core reads {name} where the other writes it ({locate(pair[1].site)}): a race"
         _race(pair, f"{message}; put a core_barrier between the two", report)
-    if pair := _collision([access for access in later_stores if access.changes], stores):
+    first, second = _stores(first), _stores(second)
+    if not (overlap := _collision(first, second)):
+        return
+    if pair := _overwrite(second, first) or _overwrite(first, second):
         message = f"both cores write to one part of {name} (the other at {locate(pair[1].site)}): a race"
         _race(pair, f"{message}; {_ONE_WRITER}", report)
-    elif pair := _collision(stores, later_stores):
+    else:
         message = f"both cores store to one part of {name}, which is safe only while they store the same values"
-        report("K2", f"{message}; {_ONE_WRITER}", pair[0].site)
+        report("K2", f"{message}; {_ONE_WRITER}", overlap[0].site)
 
 
 def _race(pair: Pair, message: str, report: Report) -> None:
@@ -110,8 +112,8 @@ def _accesses(trace: Trace) -> dict[Storage, list[Access]]:
                     continue
                 index = trace.indices.get((position, operand.slot))
                 if operand.index is None or index is not None:
-                    changes = writes and position in trace.overwrites
-                    access = Access(operand.layout, index, writes, changes, site, meetings, barriers[storage])
+                    after = trace.overwrites.get(position, 0)
+                    access = Access(operand.layout, index, writes, position, after, site, meetings, barriers[storage])
                     accesses[storage].append(access)
     return accesses
 
@@ -141,6 +143,18 @@ def _foreign_read(first: list[Access], second: list[Access]) -> Pair | None:
                     foreign.append(access)
             if pair := _collision(foreign, _stores(theirs)):
                 return pair
+    return None
+
+
+def _overwrite(mine: list[Access], theirs: list[Access]) -> Pair | None:
+    """A store that changed a value where the other core had already stored. Both lists are in order."""
+    marks, done = _Marks(mine[0].layout.extent.row_bytes), 0
+    for access in (access for access in mine if access.changes_after):
+        while done < len(theirs) and theirs[done].position < access.changes_after:
+            marks.add(theirs[done])
+            done += 1
+        if marks.under(access).any():
+            return _collision([access], theirs[:done])
     return None
 
 

@@ -23,19 +23,24 @@ def _require_two_cores(what: str) -> None:
 @instruction
 def core_barrier(data: Operand, cores: tuple[int, ...], engine: engine = engine.gpsimd, name: str | None = None) -> Op:
     """Wait until both cores have got here, after which each sees what the other wrote to `data`."""
-    _require_two_cores("core_barrier")
     checks.require_tensors(data=data)
+    # The two hazards are forms that the reference rules out and nki-library's MoE kernels use.
+    alone = cores in (0, (0,)) and current_core().launch.lnc == 1 and checks.generation() >= 3
+    if alone:
+        checks.hazard("G8", "a core_barrier of core 0 alone does nothing; guard it with `if nl.num_programs() == 2`")
+    else:
+        _require_two_cores("core_barrier")
+        if cores != (0, 1):
+            raise refusal("K2", f"cores is {cores}; it must be (0, 1)")
     if data.buffer is not SHARED_HBM:
-        raise refusal("K2", f"data is {data}, but a barrier guards a tensor in nl.shared_hbm")
-    if cores != (0, 1):
-        raise refusal("K2", f"cores is {cores}; it must be (0, 1)")
+        checks.hazard("K2", f"data is {data}, which the other core cannot see; pass a tensor in nl.shared_hbm")
     waiter = checks.member(constants.engine, "engine", engine).name
     return Op(
         reads=(),
         writes=(),
         compute=lambda xp: (),
         cycles={waiter if waiter in ENGINES and waiter != "dma" else "gpsimd": costs.MIN_ISSUE_CYCLES},
-        rendezvous=Rendezvous(("barrier",), None, None, guards=data),
+        rendezvous=None if alone else Rendezvous(("barrier",), None, None, guards=data),
     )
 
 
