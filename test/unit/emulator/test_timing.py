@@ -80,13 +80,13 @@ def test_two_buffers_overlap_what_one_serialises():
     assert bare(kernel, 2).latency_us == pytest.approx(11 * VECTOR_US + SCALAR_US)
 
 
-@pytest.mark.parametrize(("held_bytes", "overlaps"), [(4096, True), (196 * 1024, False)])
+@pytest.mark.parametrize(("held_bytes", "overlaps"), [(12 * 1024, True), (196 * 1024, False)])
 def test_new_tiles_overlap_only_as_far_as_sbuf_has_room(held_bytes, overlaps):
     def kernel():
         held = filled(held_bytes // 4)
         for _ in range(4):
-            tile = sbuf(1024 * 3)[:, :1024]
-            on_vector(tile, held[:, :1024])
+            tile = sbuf(3072)
+            on_vector(tile, held[:, :3072])
             on_scalar(tile, tile)
         on_vector(held, held)
 
