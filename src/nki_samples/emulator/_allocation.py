@@ -32,11 +32,20 @@ def new_layout(chip: Chip, shape: Any, dtype: Any, buffer: Any, address: Any, wh
     return Layout(extent, dtype, sizes, dense_strides(sizes))
 
 
+def _checked_address(address: Any, itemsize: int) -> tuple[int, int]:
+    if not isinstance(address, tuple | list) or len(address) != 2:
+        raise refusal("M1", f"address is {address!r}; it must be (partition, byte)")
+    partition, byte = (as_int(part, "address") for part in address)
+    if byte % itemsize:
+        raise refusal("M1", f"address is {address}, but elements of {itemsize} bytes start at a multiple of that")
+    return partition, byte
+
+
 def _tile_extent(chip: Chip, shape: tuple[int, ...], itemsize: int, buffer: MemoryRegion, address: Any) -> Extent:
     memory = buffer.name.upper()
     if len(shape) < 2:
         raise refusal("M1", f"a tile in {memory} has at least two dimensions, not {shape}; use ({shape[0]}, 1)")
-    partition, byte = (0, 0) if address is None else (as_int(part, "address") for part in address)
+    partition, byte = (0, 0) if address is None else _checked_address(address, itemsize)
     if partition < 0 or partition + shape[0] > PARTITIONS:
         raise refusal(
             "M1",

@@ -50,6 +50,8 @@ def from_torch(tensor: Any) -> np.ndarray:
 
 def to_torch(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
+    if array.dtype.name == "float8_e4m3":  # PyTorch lacks it. The fn type has the same bits for every finite value.
+        array = array.astype(STORED_AS["float8_e4m3fn"])
     raw = torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
     return raw.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 

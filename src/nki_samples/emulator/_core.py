@@ -51,7 +51,8 @@ class Core:
     # Allocation
 
     def allocate(self, shape: Any, dtype: Any, buffer: Any, name: str | None = "", address: Any = None) -> NkiTensor:
-        key = (shape if type(shape) is tuple else frozen(shape), dtype, buffer, address and tuple(address))
+        # The types are in the key because 2.0 equals 2, yet is no size.
+        key = ((*shape, *map(type, shape)) if type(shape) in (tuple, list) else shape, dtype, buffer, frozen(address))
         layout = self.launch.layouts.get(key)
         if layout is None:
             layout = self.launch.layouts[key] = new_layout(self.chip, shape, dtype, buffer, address)

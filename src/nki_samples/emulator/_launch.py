@@ -40,7 +40,10 @@ class Launch:
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], deliver: bool) -> Any:
         """Run and check the kernel. With `deliver`, return its results and update the arrays that it wrote to."""
-        site = (inspect.unwrap(function).__code__, 0)
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code is None:
+            raise TypeError(f"the kernel is {function!r}, but the compiler needs a function with source; define one")
+        site = (code, 0)
         if self.lnc > self.chip.max_cores:
             raise refusal("G8", f"{self.chip.name} launches a kernel on one core, not {self.lnc}; use lnc=1", site)
         call = inspect.signature(function).bind(*args, **kwargs)

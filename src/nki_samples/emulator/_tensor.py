@@ -105,8 +105,13 @@ class NkiTensor:
 
     def __getitem__(self, key: Any) -> NkiTensor:
         entries = key if type(key) is tuple else (key,)
-        # Slices cannot be hashed before Python 3.12.
-        name = tuple([(e.start, e.stop, e.step) if type(e) is builtins.slice else e for e in entries])
+        # Slices cannot be hashed before Python 3.12. The types keep 2.0, which is no bound, apart from 2.
+        name = tuple(
+            [
+                (e.start, e.stop, e.step, type(e.start), type(e.stop)) if type(e) is builtins.slice else e
+                for e in entries
+            ]
+        )
         try:
             layout = self._layout.derived.get(name)
         except TypeError:

@@ -4,6 +4,7 @@ import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
+from functools import partial
 
 import nki
 import nki.isa as nisa
@@ -167,6 +168,17 @@ def test_a_read_only_argument_is_not_written():
     x.flags.writeable = False
     with pytest.raises(ValueError, match="writes to x, but that array is read-only"):
         emulator.simulate(add_to_rows)(x, 1.0)
+
+
+def test_float8_reaches_pytorch_in_the_type_that_it_has():
+    torch = pytest.importorskip("torch")
+    result = emulator.simulate(lambda x: stored(filled(1, 1, value=240, dtype=nl.float8_e4m3)))(torch.ones(1))
+    assert (result.dtype, result.item()) == (torch.float8_e4m3fn, 240)
+
+
+def test_a_kernel_is_a_function():
+    with pytest.raises(TypeError, match="needs a function with source"):
+        emulator.simulate(partial(filled, 1, 1))()
 
 
 def test_a_spec_cannot_be_simulated():

@@ -95,7 +95,9 @@ def live_banks(sizes):
 @error("M1", "129 partitions", broken=(129, 4), legal=(128, 4))
 @error("M1", "two dimensions", broken=(4,), legal=(4, 1))
 @error("P21", "size 1 or more", broken=(4, 0), legal=(4, 1))
+@error("P21", "4.0; it must be a compile-time int", broken=(4, 4.0), legal=(4, 4))
 def tile_shape(shape):
+    filled(4, 4)
     filled(*shape)
 
 
@@ -113,6 +115,7 @@ def tile_shape(shape):
 @error("P21", "ends before it starts", broken=lambda t: t[:, 3:2], legal=lambda t: t[:, 2:3])
 @error("P21", "partitions 4 to 11", broken=lambda t: t.ap([[8, 8], [1, 4]], 32), legal=lambda t: t.ap([[8, 4]], 32))
 @error("P21", "reaches", broken=lambda t: t.ap([[8, 8], [1, 4]], 5), legal=lambda t: t.ap([[8, 8], [1, 4]], 4))
+@error("P21", "compile-time int", broken=lambda t: (t[:, :4], t[:, : 8 / 2]), legal=lambda t: t[:, : 8 // 2])
 @error("P20", "Python operators", broken=lambda t: t + t, legal=lambda t: t)
 @hazard("P20", "contents", broken=lambda t: t if t[0, 0] else t.T, legal=lambda t: t if t else None)
 @hazard("P20", "contents", broken=lambda t: None if t == 0 else t, legal=lambda t: None if t == None else t)  # noqa: E711
@@ -151,9 +154,24 @@ def partition_start(rows):
     nisa.tensor_copy(dst=fresh(rows[1], 4), src=part)
 
 
-@error("M2", "partition 16", broken=16, legal=96)
-def placed_partition_start(partition):
-    filled(16, 4, address=(partition, 0))
+@error("M2", "partition 16", broken=(16, 0), legal=(96, 0))
+@error("M1", "elements of 4 bytes", broken=(0, 2), legal=(0, 4))
+@error("M1", r"must be \(partition, byte\)", broken=64, legal=[0, 64])
+def tile_address(address):
+    filled(16, 4, address=address)
+
+
+@error("M4", "count. pairs", broken=[1, 4], legal=[[1, 4]])
+@error("M4", "counts from 1", broken=[[1, -2], [1, -2]], legal=[[-1, 2], [-1, 2]])
+def iota_pattern(pattern):
+    nisa.iota(dst=fresh(8, 4), pattern=pattern)
+
+
+@error("M10", "integer tile", broken=nl.float32, legal=nl.uint32)
+def offset_of_a_compute_operand(dtype):
+    nisa.tensor_copy(
+        fresh(8, 2), filled(8, 4).ap([[4, 8], [1, 2]], scalar_offset=filled(1, 1, dtype=dtype), indirect_dim=1)
+    )
 
 
 @error("M3", "data2.* 1 partitions", broken=(1, 4), legal=(8, 4))

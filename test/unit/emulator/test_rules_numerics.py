@@ -128,6 +128,7 @@ def activation_reduction(op):
 @error("N12", "tensor_partition_reduce", broken=(0, nl.add), legal=(2, nl.add))
 @error("N12", "cannot reduce", broken=(2, nl.greater), legal=(2, nl.maximum))
 @error("N12", "1 elements per partition", broken=((1, 2), nl.add), legal=((2,), nl.add))
+@error("P23", "axis is None", broken=(None, nl.add), legal=(-1, nl.add))
 def reduction(case):
     nisa.tensor_reduce(dst=fresh(4, 4), op=case[1], data=filled(4, 4, 4), axis=case[0])
 
@@ -153,6 +154,11 @@ def argument_dtype(x):
 @hazard("P23", "pass 0", broken=0.0, legal=0)
 def memset_of_integers(value):
     filled(8, 4, value=value, dtype=nl.int32)
+
+
+@hazard("N5", "8 bits", broken=256, legal=255)
+def memset_of_bytes(value):
+    filled(8, 4, value=value, dtype=nl.uint8)
 
 
 @error("P20", "unexpected keyword argument 'mask'", broken={"mask": None}, legal={"name": "copy"})

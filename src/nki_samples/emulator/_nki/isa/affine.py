@@ -14,10 +14,14 @@ from . import checks, costs
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 
+def _is_pair(pair: Any) -> bool:
+    return isinstance(pair, tuple) and len(pair) == 2 and checks.int32("a count", pair[1]) > 0
+
+
 def _affine(dst: Operand, pattern: Any, offset: Any, channel_multiplier: Any) -> Callable[[Any], Any]:
     """A function of `xp` that gives offset + partition * channel_multiplier + the pattern's steps."""
-    if not isinstance(pattern, tuple) or not 1 <= len(pattern) <= 4 or any(len(pair) != 2 for pair in pattern):
-        raise refusal("M4", f"pattern is {pattern}; it must be one to four [step, count] pairs")
+    if not isinstance(pattern, tuple) or not 1 <= len(pattern) <= 4 or not all(map(_is_pair, pattern)):
+        raise refusal("M4", f"pattern is {pattern}; it must be one to four [step, count] pairs, with counts from 1")
     axes = [(checks.int32("a step", step), checks.int32("a count", count)) for step, count in pattern]
     start, multiplier = checks.int32("offset", offset), checks.int32("channel_multiplier", channel_multiplier)
     if prod(count for _, count in axes) != dst.free_size:

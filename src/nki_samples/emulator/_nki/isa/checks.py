@@ -81,6 +81,8 @@ def _require_addressable(name: str, operand: Operand) -> None:
         raise refusal("T5", f"{name}, {operand}, starts at byte {layout.start_byte}; a PSUM access starts on 4 bytes")
     if layout.indirection is not None and layout.indirection.kind == "columns":
         require_generation(4, "G9", f"the .indirect() view of {name}")
+    elif (index := operand.index) is not None and (index.size != 1 or not index.layout.is_integer):
+        raise refusal("M10", f"the scalar_offset of {name} is {index}; it must be an integer tile of shape (1, 1)")
 
 
 def require_in(buffer: MemoryRegion, rule: str, why: str, **operands: Any) -> None:

@@ -43,6 +43,9 @@ def memset(dst: Operand, value: float, engine: engine = engine.unknown, name: st
         checks.hazard("P23", f"value is {value}, but dst is {dst}, and newer compilers want an int; pass {int(value)}")
         value = int(value)
     constant = np.int64(checks.int32("value", value)) if dst.layout.is_integer else checks.immediate("value", value)
+    width = 8 * dst.layout.itemsize
+    if dst.layout.is_integer and not -(2 ** (width - 1)) <= value < 2**width:
+        checks.hazard("N5", f"value is {value}, which does not fit the {width} bits of dst; use a wider dtype")
     if dst.buffer is PSUM and dst.dtype in HALF_FLOATS:
         checks.hazard("T5", f"dst is {dst}, and a memset of 16-bit PSUM is known to go wrong; memset it in SBUF")
     able = {VECTOR: costs.streaming(dst, per_element=0.5 if costs.all_half(dst) and value == 0 else 1)}

@@ -28,7 +28,8 @@ def tensor_reduce(
     operator, rank = checks.alu_operator("op", op), len(data.shape)
     if operator.identity is None:
         raise refusal("N12", f"op is {op}, which cannot reduce; use one such as nl.add or nl.maximum")
-    axes = sorted(at + rank if at < 0 else at for at in (axis if isinstance(axis, tuple) else (axis,)))
+    given = [checks.int32("axis", at) for at in (axis if isinstance(axis, tuple) else (axis,))]
+    axes = sorted(at + rank if at < 0 else at for at in given)
     if not axes or axes[0] < 1 or axes != list(range(axes[0], rank)):
         raise refusal(
             "N12",
