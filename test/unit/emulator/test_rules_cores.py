@@ -185,6 +185,16 @@ def test_a_scatter_comes_after_what_the_other_core_stored_much_earlier(barriers)
     assert ["a race" in hazard for hazard in hazards] == [True]
 
 
+def test_a_profile_sees_no_race_in_reading_back_a_store_to_an_unknown_place():
+    def kernel(index):
+        out = hbm(1, 4)
+        nisa.dma_copy(dst=out.ap([[4, 1], [1, 4]], scalar_offset=loaded(index)), src=filled(1, 4))
+        nisa.dma_copy(dst=out, src=out)
+
+    _, hazards = hazards_of(emulator.profile(kernel, lnc=2), emulator.Spec((1, 1), "int32"))
+    assert ["same values" in hazard for hazard in hazards] == [True]
+
+
 def test_sendrecv_swaps_private_tiles():
     def kernel():
         out = hbm(2, 4)

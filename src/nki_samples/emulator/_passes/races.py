@@ -7,6 +7,7 @@ tensor itself is documented to order its accesses, so relying on another kind of
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,11 @@ class Access(NamedTuple):
     meetings: int
     barriers: int
     """How many meetings, and how many barriers on this tensor, came before it."""
+
+    @property
+    def is_located(self) -> bool:
+        """A profile may not know where a run-time index points."""
+        return self.layout.indirection is None or self.indices is not None
 
 
 Pair = tuple[Access, Access]
@@ -97,7 +103,7 @@ def _race(pair: Pair, message: str, report: Report) -> None:
 
 
 def _accesses(trace: Trace) -> dict[Storage, list[Access]]:
-    """The accesses to each shared tensor that anyone writes, as far as their addresses are known."""
+    """The accesses to each shared tensor that anyone writes, except reads from an unknown place."""
     accesses: dict[Storage, list[Access]] = defaultdict(list)
     meetings, barriers = 0, defaultdict[Storage, int](int)
     for position, (op, storages, site) in enumerate(trace.steps):
@@ -111,7 +117,7 @@ def _accesses(trace: Trace) -> dict[Storage, list[Access]]:
                 if operand.buffer is not SHARED_HBM or not (storage := storages[operand.slot]).written:
                     continue
                 index = trace.indices.get((position, operand.slot))
-                if operand.index is None or index is not None:
+                if writes or operand.index is None or index is not None:
                     after = trace.overwrites.get(position, 0)
                     access = Access(operand.layout, index, writes, position, after, site, meetings, barriers[storage])
                     accesses[storage].append(access)
@@ -128,7 +134,7 @@ def _between(sides: tuple[list[Access], list[Access]], count: str) -> dict[int, 
 
 
 def _stores(accesses: list[Access]) -> list[Access]:
-    return [access for access in accesses if access.writes]
+    return [access for access in accesses if access.writes and access.is_located]
 
 
 def _foreign_read(first: list[Access], second: list[Access]) -> Pair | None:
@@ -136,7 +142,7 @@ def _foreign_read(first: list[Access], second: list[Access]) -> Pair | None:
     for mine, theirs in ((first, second), (second, first)):
         if _collision([access for access in mine if not access.writes], _stores(theirs)):
             own, foreign = _Marks(mine[0].layout.extent.row_bytes), []
-            for access in mine:
+            for access in takewhile(lambda access: access.is_located, mine):  # Later reads may all be its own.
                 if access.writes:
                     own.add(access)
                 elif not own.under(access).all():
