@@ -1,11 +1,12 @@
 """For each kernel, how to make its inputs and which oracle judges it. The command, tests and benchmarks all read it."""
 
 from .attention import FLASH_ATTN_BWD, FLASH_FWD
+from .decode import FLASH_DECODE
 from .entry import Case, Entry, Workload, WorkloadError
 
 __all__ = ["CATALOGUE", "Case", "Entry", "Workload", "WorkloadError", "find_entry"]
 
-CATALOGUE = {entry.name: entry for entry in (FLASH_FWD, FLASH_ATTN_BWD)}
+CATALOGUE = {entry.name: entry for entry in (FLASH_FWD, FLASH_ATTN_BWD, FLASH_DECODE)}
 
 
 def find_entry(name: str) -> Entry:

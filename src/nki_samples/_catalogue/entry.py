@@ -48,6 +48,11 @@ class Workload:
     dropout: float = _option(0.0, "The share of weights to drop.", "Attention")
     mixed_precision: bool = _option(True, "Round float32 operands of the forward pass to bfloat16.", "Attention")
 
+    new_tokens: int = _option(1, "Queries in a sequence, whose cache has --kv-seq or --seq slots.", "Decode", least=1)
+    page_size: int | None = _option(None, "Slots in a page; by default the cache is contiguous.", "Decode", least=1)
+    num_splits: int | None = _option(None, "Of the cache; by default as few as fit.", "Decode", least=1)
+    finite_cache: bool = _option(False, "Promise that unused slots hold no NaN.", "Decode")
+
     seq_tile_size: int | None = _option(None, "The most keys on chip at once.", "FlashConfig", least=1)
     attn_core_tile_size: int | None = _option(None, "The most query tiles on chip at once.", "FlashConfig", least=1)
     use_dma_transpose: bool = _option(False, "Give transposes to the DMA engines.", "FlashConfig")

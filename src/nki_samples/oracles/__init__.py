@@ -2,9 +2,10 @@
 
 from .accuracy import Verdict, assert_accurate, judge
 from .attention import AttentionOptions, attention, attention_gradients, lse_from_tiles, lse_to_tiles
+from .decode import decode_attention
 from .dropout import dropout_keep
 
 __all__ = [
-    "AttentionOptions", "Verdict", "assert_accurate", "attention", "attention_gradients", "dropout_keep", "judge",
-    "lse_from_tiles", "lse_to_tiles",
+    "AttentionOptions", "Verdict", "assert_accurate", "attention", "attention_gradients", "decode_attention",
+    "dropout_keep", "judge", "lse_from_tiles", "lse_to_tiles",
 ]  # fmt: skip

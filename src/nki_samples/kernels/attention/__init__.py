@@ -2,6 +2,7 @@
 
 from .backward import flash_attn_bwd
 from .config import FlashConfig
+from .decode import flash_decode
 from .forward import flash_fwd
 
-__all__ = ["FlashConfig", "flash_attn_bwd", "flash_fwd"]
+__all__ = ["FlashConfig", "flash_attn_bwd", "flash_decode", "flash_fwd"]

@@ -1,0 +1,123 @@
+"""What `flash_decode` knows about a call, and the checks on its arguments."""
+
+from dataclasses import dataclass
+
+import nki.language as nl
+
+from ..tiles import bytes_of
+from .logits import Logits, checked_logits
+from .problem import checked_sinks
+from .sizes import MAX_HEAD_SIZE, Sizes, check_dtype_of_q, check_float, check_rank_4, check_tensor
+
+MAX_NEW_TOKENS = 16
+
+MAX_DECODE_LENGTH = 8388608
+"""2^23. Positions are compared in fp32, which holds every integer up to twice this."""
+
+
+@dataclass
+class DecodeProblem(nl.NKIObject):
+    sizes: Sizes
+    """`k_len` is max_length."""
+    q: nl.NkiTensor
+    k_cache: nl.NkiTensor
+    v_cache: nl.NkiTensor
+    lengths: nl.NkiTensor
+    block_table: nl.NkiTensor | None
+    starts: nl.NkiTensor | None
+    window: int | None
+    sinks: nl.NkiTensor | None
+    logits: Logits
+    finite_cache: bool
+
+    def page_size(self) -> int | None:
+        return None if self.block_table == None else self.k_cache.shape[2]
+
+    def capacity(self) -> int:
+        return _slots_of_a_sequence(self.k_cache, self.block_table)
+
+
+def checked_decode_problem(
+    q: nl.NkiTensor,
+    k_cache: nl.NkiTensor,
+    v_cache: nl.NkiTensor,
+    lengths: nl.NkiTensor,
+    scale: float | None,
+    block_table: nl.NkiTensor | None,
+    max_length: int | None,
+    starts: nl.NkiTensor | None,
+    sliding_window: int | None,
+    sinks: nl.NkiTensor | None,
+    softcap: float | None,
+    finite_cache: bool,
+) -> DecodeProblem:
+    _check_queries_and_caches(q, k_cache, v_cache, block_table != None)
+    batch, heads, q_len, head_size = q.shape
+    _check_indices("lengths", lengths, (batch,), "(B,)")
+    if starts != None:
+        _check_indices("starts", starts, (batch,), "(B,)")
+    if block_table != None:
+        assert isinstance(block_table, nl.NkiTensor), f"block_table is {block_table}; it must be a tensor or None"
+        _check_indices("block_table", block_table, (batch, block_table.shape[-1]), "(B, pages of a sequence)")
+    length = _checked_max_length(max_length, _slots_of_a_sequence(k_cache, block_table))
+    window = None if sliding_window == -1 else sliding_window
+    assert window == None or (isinstance(window, int) and window > 0), (
+        f"sliding_window is {sliding_window}; it must be a positive int, or -1 for none"
+    )
+    assert finite_cache in (True, False), f"finite_cache is {finite_cache}; it must be True or False"
+    sizes = Sizes(batch, heads, k_cache.shape[1], q_len, length, head_size, v_cache.shape[3])
+    logits = checked_logits(sizes, scale, softcap, None, "")
+    return DecodeProblem(
+        sizes, q, k_cache, v_cache, lengths, block_table, starts, window, checked_sinks(sizes, sinks), logits,
+        finite_cache,
+    )  # fmt: skip
+
+
+def _check_queries_and_caches(q: nl.NkiTensor, k_cache: nl.NkiTensor, v_cache: nl.NkiTensor, paged: bool) -> None:
+    outer = "(pages, Hkv, page size" if paged else "(B, Hkv, S"
+    check_rank_4("q", q, "(B, H, Mq, D)")
+    check_rank_4("k_cache", k_cache, f"{outer}, D)")
+    check_rank_4("v_cache", v_cache, f"{outer}, Dv)")
+    count, kv_heads, slots = k_cache.shape[0] if paged else q.shape[0], k_cache.shape[1], k_cache.shape[2]
+    check_tensor("k_cache", k_cache, (count, kv_heads, slots, q.shape[3]), f"{outer}, D)")
+    check_tensor("v_cache", v_cache, (count, kv_heads, slots, v_cache.shape[3]), f"{outer}, Dv)")
+    assert q.shape[2] <= MAX_NEW_TOKENS, (
+        f"q has shape {q.shape}, so Mq of (B, H, Mq, D) is {q.shape[2]}; it must be at most {MAX_NEW_TOKENS}, "
+        "and flash_fwd takes more"
+    )
+    assert max(q.shape[3], v_cache.shape[3]) <= MAX_HEAD_SIZE, (
+        f"q has the head size {q.shape[3]} and v_cache {v_cache.shape[3]}; each must be at most {MAX_HEAD_SIZE}"
+    )
+    assert q.shape[1] % kv_heads == 0, (
+        f"q has {q.shape[1]} heads and k_cache has {kv_heads}; the query heads must be a multiple of the KV heads"
+    )
+    check_float("q", q)
+    check_dtype_of_q("k_cache", k_cache, q)
+    check_dtype_of_q("v_cache", v_cache, q)
+    # The largest of the four tensors, o included. Floats, since the product itself may not fit an int.
+    rows = max(float(count) * kv_heads * slots, float(q.shape[0]) * q.shape[1] * q.shape[2])
+    assert rows * max(q.shape[3], v_cache.shape[3]) * bytes_of(q.dtype) < 4294967296.0, (
+        f"q has shape {q.shape} and v_cache {v_cache.shape}, and offsets are 32-bit, so each tensor must stay under "
+        "4 GiB; split the batch or the KV heads on the host, as nki_samples.torch.flash_decode does"
+    )
+
+
+def _check_indices(name: str, tensor: nl.NkiTensor, shape: tuple[int, ...], layout: str) -> None:
+    check_tensor(name, tensor, shape, layout)
+    assert tensor.dtype == nl.int32, f"{name} has dtype {tensor.dtype}; it must be int32"
+
+
+def _slots_of_a_sequence(k_cache: nl.NkiTensor, block_table: nl.NkiTensor | None) -> int:
+    return k_cache.shape[2] * (1 if block_table == None else block_table.shape[1])
+
+
+def _checked_max_length(max_length: int | None, capacity: int) -> int:
+    length = capacity if max_length == None else max_length
+    assert isinstance(length, int) and length >= 1 and length <= capacity, (
+        f"max_length is {max_length}; it must be None or an int from 1 to {capacity}, the slots of a sequence"
+    )
+    assert length <= MAX_DECODE_LENGTH, (
+        f"max_length is {length}; it must be at most {MAX_DECODE_LENGTH}, so split the cache on the host and merge "
+        "by lse, as nki_samples.torch.flash_decode does"
+    )
+    return length

@@ -1,0 +1,56 @@
+"""Small operations on tiles that the stages of `flash_decode` share."""
+
+import nki.isa as nisa
+import nki.language as nl
+
+from ..tiles import BANK, TILE, Span, bytes_of, psum_tile, round_up, sbuf_tile
+from ..transpose import Route, copy_on_scalar_engine
+
+
+def stack_in_psum(stack: nl.NkiTensor) -> nl.NkiTensor:
+    """Transpose each matrix of [rows, count, columns], to [columns, count, rows] in one bank of PSUM."""
+    rows, count, columns = stack.shape
+    bank = psum_tile((columns, count, round_up(rows, 2)), _transpose_dtype(stack))  # Each must start on 4 bytes.
+    for at in range(count):
+        nisa.nc_transpose(dst=bank[:, at, 0:rows], data=stack[:, at, :], engine=nisa.engine.tensor)
+    return bank[:, :, 0:rows]
+
+
+def transposed_stack(stack: nl.NkiTensor, routes: tuple[Route, ...] = (Route.VECTOR,)) -> nl.NkiTensor:
+    """The same for any count, into SBUF. The engines of `routes`, Vector or Scalar, take turns to empty the banks."""
+    rows, count, columns = stack.shape
+    result = sbuf_tile((columns, count, rows), stack.dtype)
+    banks = Span(0, count).split(BANK * 4 // bytes_of(_transpose_dtype(stack)) // TILE)
+    for turn in range(len(banks)):
+        some = banks[turn].whole()
+        if routes[turn % len(routes)] == Route.VECTOR:
+            nisa.tensor_copy(dst=result[:, some, :], src=stack_in_psum(stack[:, some, :]), engine=nisa.engine.vector)
+        else:
+            copy_on_scalar_engine(result[:, some, :], stack_in_psum(stack[:, some, :]))
+    return result
+
+
+def _transpose_dtype(stack: nl.NkiTensor) -> str:
+    """On trn1 a transpose is a matmul with the identity, and so writes fp32."""
+    return nl.float32 if nisa.get_nc_version() == nisa.nc_version.gen2 else stack.dtype
+
+
+def hardware_descriptors() -> nisa.dge_mode:
+    """For a DMA on the critical path: from trn2 on, it then starts sooner and does not queue for GpSimd."""
+    return nisa.dge_mode.unknown if nisa.get_nc_version() == nisa.nc_version.gen2 else nisa.dge_mode.hwdge
+
+
+def divided_partitions(first: int, divisor: int, dtype: str = nl.float32) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    """divmod(first + p, divisor) on each partition p, as two columns."""
+    number, rounded = sbuf_tile((TILE, 1)), sbuf_tile((TILE, 1), nl.int32)
+    quotient, remainder = sbuf_tile((TILE, 1), dtype), sbuf_tile((TILE, 1), dtype)
+    nisa.iota(dst=number, pattern=[[0, 1]], offset=first, channel_multiplier=1)
+    # No engine divides. A cast to int rounds to the nearest, so each multiple's range is centred on it first.
+    nisa.tensor_scalar(
+        dst=rounded, data=number, op0=nl.subtract, operand0=(divisor - 1) / 2, op1=nl.multiply, operand1=1.0 / divisor
+    )
+    nisa.tensor_copy(dst=quotient, src=rounded)
+    nisa.tensor_scalar(
+        dst=remainder, data=quotient, op0=nl.multiply, operand0=-float(divisor), op1=nl.add, operand1=number
+    )
+    return quotient, remainder
