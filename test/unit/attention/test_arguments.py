@@ -39,6 +39,7 @@ IDS = Spec((1, 20), "int32")
         ({"logit_bias": bf16(1, 2, 10, 20)}, r"logit_bias has shape \(1, 2, 10, 20\).*H or 1"),
         ({"softmax_scale": float("nan")}, "softmax_scale is nan; it must be a finite number"),
         ({"sliding_window": 0}, "sliding_window is 0; it must be a positive int"),
+        ({"sliding_window": True}, "sliding_window is True; it must be a positive int"),
         ({"window": (3, -2)}, r"window is \(3, -2\)"),
         ({"dropout_p": 1.0}, "dropout_p is 1.0; it must be at least 0 and below 1"),
         ({"dropout_p": 0.5}, "seed is None; pass an int32 tensor"),

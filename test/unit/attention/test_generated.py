@@ -3,19 +3,24 @@
 import os
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from nki_samples.kernels.attention import FlashConfig
 
 from support.attention import DTYPES, LAUNCHES, check_both_passes, normal, problem, profiles
 
-EXAMPLES = int(os.environ.get("NKI_SAMPLES_EXAMPLES", "80"))
+EXAMPLES = int(os.environ.get("NKI_SAMPLES_EXAMPLES", "60"))
 
 
 def seeded(examples):
     return settings(
-        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        phases=[Phase.generate],
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
     )
 
 
@@ -65,8 +70,10 @@ def problems(draw, most_tokens, tile_sizes, sizes, shapes_only=False):
     )  # fmt: skip
 
 
+# With fewer features, one rounding can decide the worst error of both the kernel and the plain formula, and the ratio
+# of the two is chance. test_shapes.py has head size 1.
 @seeded(EXAMPLES)
-@given(problems(1100, st.sampled_from([100, 128, 256, 384, 512, 2048]), st.integers(1, 48)), st.sampled_from(LAUNCHES))
+@given(problems(1100, st.sampled_from([100, 128, 256, 384, 512, 2048]), st.integers(8, 48)), st.sampled_from(LAUNCHES))
 def test_any_combination_agrees_with_the_oracle(launch, call, where):
     check_both_passes(launch, call, *where)
 

@@ -1,0 +1,30 @@
+"""The example, on a real model and real text."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import nki_samples.torch
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "pretrained_model.py"
+
+
+def test_logits_tokens_and_losses_agree_with_eager_attention(capsys):
+    example = runpy.run_path(str(EXAMPLE))
+    nki_samples.torch.register()
+    try:
+        model, tokenizer = example["load"](example["MODELS"])
+    except OSError as error:
+        pytest.skip(str(error))
+    agreed = example["compare"](model, tokenizer, new_tokens=3, steps=3)
+
+    report = capsys.readouterr().out
+    assert agreed, report
+    first, second, third = map(float, re.search(r"nki: .* losses (.*)", report)[1].split())
+    assert first - 0.1 > second > third + 0.1
+    launches = {kernel: int(count) for kernel, count in re.findall(r"(\w+): +(\d+) launches", report)}
+    layers = model.config.num_hidden_layers
+    assert launches["flash_attn_bwd"] == 3 * layers and sum(launches.values()) >= (1 + 3 + 2 * 3) * layers
+    assert re.fullmatch(r"Modelled time of the kernels on trn\d, lnc=\d: [\d.]+ ms", report.splitlines()[-1])

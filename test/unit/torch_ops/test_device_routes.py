@@ -1,0 +1,33 @@
+"""The routes to a device, which have been tested against stand-ins only."""
+
+import sys
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+
+from nki_samples.runners._machine import DeviceError
+from nki_samples.torch import _launch
+
+from support.sdk import Machine
+
+WITH_SDK = Path(__file__).parents[2] / "with_sdk"
+
+
+def test_in_a_process_with_torch_neuronx(tmp_path):
+    machine = Machine(tmp_path, "stand-in")
+    options = ("-c", machine.write("pytest.ini", "[pytest]"), "--confcutdir", WITH_SDK, "--basetemp", tmp_path / "work")
+    report = machine.pytest(WITH_SDK / "torch_routes.py", *options)
+    assert " passed" in report and "skipped" not in report
+
+
+@pytest.mark.parametrize(("device", "message"), [("xla", "need the Neuron SDK's `nki`"), ("neuron", "is the XLA one")])
+def test_the_route_follows_the_tensors_and_needs_its_software(monkeypatch, device, message):
+    class Elsewhere(torch.Tensor):
+        pass
+
+    Elsewhere.device = SimpleNamespace(type=device)
+    monkeypatch.setitem(sys.modules, "torch_neuronx", ModuleType("torch_neuronx"))
+    with pytest.raises(DeviceError, match=message):
+        _launch.launch(lambda x: x, torch.zeros(1).as_subclass(Elsewhere))
