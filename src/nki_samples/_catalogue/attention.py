@@ -106,7 +106,9 @@ def _forward_case(workload: Workload, shapes_only: bool) -> Case:
 def _backward_case(workload: Workload, shapes_only: bool) -> Case:
     call = attention_call(workload, shapes_only)
     flops = 2 * call.visible_pairs * (3 * call.q.shape[3] + 2 * call.v.shape[3])
-    return Case(_describe(call, workload), *call.backward(), call.judge_backward, flops, str(call.q.dtype))
+    with np.errstate(all="ignore"):  # The oracle makes o before the kernel has had its chance to refuse an option.
+        arguments = call.backward()
+    return Case(_describe(call, workload), *arguments, call.judge_backward, flops, str(call.q.dtype))
 
 
 FLASH_FWD = Entry(flash_fwd, "Flash attention: o and lse from q, k and v.", _forward_case)
