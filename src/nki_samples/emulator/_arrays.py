@@ -81,7 +81,8 @@ class Arrays:
 
     @staticmethod
     def swap(x: Array, first: int, second: int) -> Array:
-        return x.swapaxes(first, second)
+        # Walking down the columns of a wide tile misses the cache at every step. Gathering the rows first does not.
+        return np.ascontiguousarray(x).swapaxes(first, second)
 
     @staticmethod
     def take(x: Array, positions: Array, axis: int = -1) -> Array:
