@@ -51,7 +51,7 @@ def make_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Tensor = 0,
+    q_offset: Any = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Any = None,
@@ -66,9 +66,10 @@ def make_mask(
     # A static cache keeps its length in a tensor, so that one compiled step serves every position.
     at_run_time = isinstance(q_offset, Tensor) and (q_length == 1 or is_tracing(q_offset))
     if mask is None or (at_run_time and q_length > 1):
-        kwargs |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
-        sizes: Any = (batch_size, q_length, kv_length, q_offset, kv_offset)
-        return masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **kwargs)  # type: ignore[misc]
+        return masking_utils.sdpa_mask(
+            batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,
+            allow_is_causal_skip=False, use_vmap=kwargs.get("use_vmap", False), device=device,
+        )  # fmt: skip
 
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
