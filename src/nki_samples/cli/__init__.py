@@ -7,6 +7,7 @@ from ._calibrate import calibrate
 from ._check import check
 from ._compile import compile_kernels
 from ._conformance import conformance
+from ._copy import copy
 from ._lint import lint
 from ._list import list_kernels
 from ._profile import profile
@@ -26,6 +27,7 @@ app.command()(profile)
 app.command()(bench)
 app.command("compile")(compile_kernels)
 app.command()(lint)
+app.command()(copy)
 app.command()(conformance)
 app.command()(calibrate)
 app.command(context_settings={"allow_interspersed_args": False})(run)  # What follows the script is the script's.

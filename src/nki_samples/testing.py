@@ -1,0 +1,94 @@
+"""Checks for a kernel or an operator that was copied out of the package, and perhaps edited. See docs/copying.md."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, is_dataclass
+from enum import Enum
+from typing import Any
+
+from . import emulator
+from ._catalogue import Workload, find_entry
+from ._copying.operators import SAMPLES
+
+__all__ = ["check_kernel", "check_operator"]
+
+_SMALL = 200
+"""More than one tile, and a ragged one."""
+
+
+def check_kernel(kernel: Any, launch: Callable[..., Any] = emulator.simulate, **options: Any) -> None:
+    """Raise AssertionError unless the kernel passes the oracle of the package's kernel of the same name.
+
+    Args:
+        kernel: a bare `@nki.jit` kernel.
+        launch: `emulator.simulate`, or the fixture `nki_launch`. It is called with `strict=True`.
+        options: those of `nki-samples check` that describe the inputs, such as `seq=4096`. Sizes are small by default.
+    """
+    if not callable(getattr(kernel, "func", None)):
+        raise TypeError(f"kernel is {kernel!r}; pass a function under @nki.jit")
+    sizes = (each for each in fields(Workload) if each.metadata["least"] == 1 and isinstance(each.default, int))
+    small: dict[str, Any] = {each.name: _SMALL for each in sizes if each.default > _SMALL}  # type: ignore[operator]
+    case = find_entry(kernel.func.__name__).case(Workload(**small | options))
+    classes = kernel.func.__globals__
+    kwargs = {name: _translated(value, classes) for name, value in case.kwargs.items()}
+    results = launch(kernel, strict=True)(*_translated(case.args, classes), **kwargs)
+    if faults := [str(verdict) for verdict in case.judge(results) if not verdict.passed]:
+        raise AssertionError(f"{kernel.func.__name__} on {case.description}:\n" + "\n".join(faults))
+
+
+def _translated(value: Any, classes: dict[str, Any]) -> Any:
+    """A copy has its own FlashConfig and the like, and refuses the package's."""
+    own = classes.get(type(value).__name__)
+    if type(value) is tuple:
+        return tuple(_translated(item, classes) for item in value)
+    if own and isinstance(value, Enum):
+        return own[value.name]
+    if own and is_dataclass(value):
+        return own(**{each.name: _translated(getattr(value, each.name), classes) for each in fields(value)})
+    return value
+
+
+def check_operator(operator: Callable[..., Any]) -> None:
+    """Raise AssertionError unless the operator's results and gradients are those of its namesake in the package.
+
+    Both run on the emulator, on one small call with float32 CPU tensors.
+    """
+    name = operator.__name__
+    if name not in SAMPLES:
+        raise ValueError(f"there is no operator named {name!r}; the operators are {', '.join(SAMPLES)}")
+    torch, package = importlib.import_module("torch"), importlib.import_module(f"{__package__}.torch")
+    actual, expected = (
+        SAMPLES[name](_Caller(each, torch, torch.Generator().manual_seed(0)))
+        for each in (operator, getattr(package, name))
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+@dataclass
+class _Caller:
+    """Makes an operator's arguments, and calls it."""
+
+    operator: Callable[..., Any]
+    torch: Any
+    generator: Any
+    leaves: list[Any] = field(default_factory=list)
+
+    def fixed(self, *shape: int) -> Any:
+        return self.torch.randn(shape, generator=self.generator)
+
+    def floats(self, *shape: int) -> Any:
+        """A tensor whose gradient is compared too."""
+        self.leaves.append(self.fixed(*shape).requires_grad_())
+        return self.leaves[-1]
+
+    def integers(self, *values: int) -> Any:
+        return self.torch.tensor(values)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        results = self.operator(*args, **kwargs)
+        results = results if isinstance(results, tuple) else (results,)
+        upstream = [self.fixed(*result.shape) for result in results]
+        gradients = self.torch.autograd.grad(results, self.leaves, upstream) if self.leaves else ()
+        return {"results": results, "gradients": gradients}

@@ -1,0 +1,46 @@
+"""Every kernel of the catalogue, copied out, linted, and held to its oracle by its own test in another process."""
+
+import ast
+import inspect
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from nki_samples._catalogue import CATALOGUE
+from nki_samples._lint import lint_paths
+
+from support.copying import copy
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("copies")
+    for name in CATALOGUE:
+        copy(name, folder, "--test")
+    return folder
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_a_copy_stands_alone_and_passes_the_linter(folder, name):
+    text = (folder / f"{name}.py").read_text(encoding="utf-8")
+    assert inspect.getsource(CATALOGUE[name].kernel.func) in text
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert ast.unparse(node).split()[1].partition(".")[0] in {"nki", *sys.stdlib_module_names}
+    assert lint_paths([folder / f"{name}.py"]) == []
+
+
+def test_every_copy_passes_its_own_test(folder):
+    """The first kernel is copied into a package too, where the test imports it by another route."""
+    copy(next(iter(CATALOGUE)), folder / "model", "--test")
+    (folder / "model/__init__.py").touch()
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("NEURON_", "PYTEST_"))}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "nki_samples_pytest", "-k", "not float32"]
+    done = subprocess.run(
+        command, cwd=folder, env=env | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(rf"\b{len(CATALOGUE) + 1} passed", done.stdout), done.stdout
