@@ -3,10 +3,12 @@
 from .attention import FLASH_ATTN_BWD, FLASH_FWD
 from .decode import FLASH_DECODE
 from .entry import Case, Entry, Workload, WorkloadError
+from .rope import ROPES
+from .rows import ROW_KERNELS
 
 __all__ = ["CATALOGUE", "Case", "Entry", "Workload", "WorkloadError", "find_entry"]
 
-CATALOGUE = {entry.name: entry for entry in (FLASH_FWD, FLASH_ATTN_BWD, FLASH_DECODE)}
+CATALOGUE = {entry.name: entry for entry in (FLASH_FWD, FLASH_ATTN_BWD, FLASH_DECODE, *ROPES, *ROW_KERNELS)}
 
 
 def find_entry(name: str) -> Entry:

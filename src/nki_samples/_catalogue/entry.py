@@ -53,6 +53,15 @@ class Workload:
     num_splits: int | None = _option(None, "Of the cache; by default as few as fit.", "Decode", least=1)
     finite_cache: bool = _option(False, "Promise that unused slots hold no NaN.", "Decode")
 
+    rows: int | None = _option(None, "Of a norm, softmax or loss; by default --batch times --seq.", "Rows", least=1)
+    width: int = _option(4096, "Elements in a row.", "Rows", least=1)
+    tile_width: int | None = _option(None, "The most columns that one instruction takes.", "Rows", least=1)
+    casting_mode: str = _option("llama", "Where RMSNorm rounds.", "Rows", choices=("llama", "gemma", "none"))
+    offset: float = _option(0.0, "Added to RMSNorm's weight.", "Rows")
+    reduction: str = _option("batchmean", "Of KL divergence.", "Rows", choices=("none", "sum", "batchmean", "mean"))
+    log_target: bool = _option(False, "KL divergence's target holds logarithms.", "Rows")
+    label_smoothing: float = _option(0.0, "Of cross entropy.", "Rows")
+
     seq_tile_size: int | None = _option(None, "The most keys on chip at once.", "FlashConfig", least=1)
     attn_core_tile_size: int | None = _option(None, "The most query tiles on chip at once.", "FlashConfig", least=1)
     use_dma_transpose: bool = _option(False, "Give transposes to the DMA engines.", "FlashConfig")

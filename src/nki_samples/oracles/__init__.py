@@ -4,8 +4,23 @@ from .accuracy import Verdict, assert_accurate, judge
 from .attention import AttentionOptions, attention, attention_gradients, lse_from_tiles, lse_to_tiles
 from .decode import decode_attention
 from .dropout import dropout_keep
+from .rotary import llama4_rope, mrope, rope
+from .rows import (
+    cross_entropy,
+    cross_entropy_gradient,
+    kl_div,
+    kl_div_gradient,
+    layer_norm,
+    layer_norm_gradients,
+    rms_norm,
+    rms_norm_gradients,
+    softmax,
+    softmax_gradient,
+)
 
 __all__ = [
-    "AttentionOptions", "Verdict", "assert_accurate", "attention", "attention_gradients", "decode_attention",
-    "dropout_keep", "judge", "lse_from_tiles", "lse_to_tiles",
+    "AttentionOptions", "Verdict", "assert_accurate", "attention", "attention_gradients", "cross_entropy",
+    "cross_entropy_gradient", "decode_attention", "dropout_keep", "judge", "kl_div", "kl_div_gradient", "layer_norm",
+    "layer_norm_gradients", "llama4_rope", "lse_from_tiles", "lse_to_tiles", "mrope", "rms_norm", "rms_norm_gradients",
+    "rope", "softmax", "softmax_gradient",
 ]  # fmt: skip

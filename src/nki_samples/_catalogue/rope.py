@@ -1,0 +1,72 @@
+"""The catalogue's entries for the three RoPEs. Every batch entry has angles of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from .. import oracles
+from ..kernels import layers
+from .entry import Case, Entry, Workload, WorkloadError
+from .formula import Inputs, formula_case
+
+Tables = Callable[[Inputs, int, int, int], tuple[Any, ...]]
+
+
+def _cos_and_sin(inputs: Inputs, *shape: int) -> tuple[Any, ...]:
+    """The halves of a row differ, which a model's never do, so that a kernel that reads only one is caught."""
+    angles = cache(lambda: inputs.rng.uniform(-np.pi, np.pi, shape))
+    return inputs.made(shape, lambda: np.cos(angles())), inputs.made(shape, lambda: np.sin(angles()))
+
+
+def _planes(inputs: Inputs, batch: int, length: int, size: int) -> tuple[Any, ...]:
+    height = size * 3 // 16  # For a head size of 128 this gives Qwen2-VL's (16, 24, 24).
+    return *_cos_and_sin(inputs, 3, batch, length, size), (size // 2 - 2 * height, height, height)
+
+
+def _complex(inputs: Inputs, batch: int, length: int, size: int) -> tuple[Any, ...]:
+    shape = (batch, length, size // 2, 1)
+
+    def table() -> np.ndarray:
+        return np.exp(1j * inputs.rng.uniform(-np.pi, np.pi, shape)).view(np.float64)
+
+    return (inputs.made((*shape[:3], 2), table, "float32"),)
+
+
+def _case(oracle: Callable[..., Any], tables: Tables, backward: bool, workload: Workload, shapes_only: bool) -> Case:
+    batch, length, size = workload.batch, workload.seq, workload.head_size
+    if size % 2:
+        raise WorkloadError(f"the head size is {size}; a RoPE turns pairs of features, so it must be even")
+    inputs, heads = Inputs(workload, shapes_only), (workload.heads, workload.kv_heads or workload.heads)
+    q, k = (inputs.normal((batch, length, n, size) if tables is _complex else (batch, n, length, size)) for n in heads)
+    angles = tables(inputs, batch, length, size)
+    return formula_case(
+        f"{inputs.dtype}, batch {batch}, {heads[0]} heads and {heads[1]}, {length} tokens, head size {size}",
+        (q, k, *angles),
+        {},
+        ("dq", "dk") if backward else ("q", "k"),
+        lambda work: [oracle(x, *angles, backward=backward, work=work) for x in (q, k)],
+    )
+
+
+def _pair(forward: Any, backward: Any, summary: str, oracle: Callable[..., Any], tables: Tables) -> tuple[Entry, Entry]:
+    return (
+        Entry(forward, summary, partial(_case, oracle, tables, False)),
+        Entry(backward, "Its gradients.", partial(_case, oracle, tables, True)),
+    )
+
+
+ROPES = (
+    *_pair(layers.rope_fwd, layers.rope_bwd, "Llama's RoPE of q and k.", oracles.rope, _cos_and_sin),
+    *_pair(layers.mrope_fwd, layers.mrope_bwd, "Qwen2-VL's RoPE, by time, height and width.", oracles.mrope, _planes),
+    *_pair(
+        layers.llama4_rope_fwd,
+        layers.llama4_rope_bwd,
+        "Llama-4's RoPE, on complex pairs.",
+        oracles.llama4_rope,
+        _complex,
+    ),
+)

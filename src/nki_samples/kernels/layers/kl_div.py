@@ -1,0 +1,148 @@
+"""KL divergence of log-probabilities y from a target t:  loss = t (log t - y),  and  dy = -t dloss.
+
+    for each tile of 128 rows (rows.py)
+        for each piece     log t, y - log t, times t, and the row sums     Scalar, Vector, GpSimd, Scalar
+
+It is one pass, and SBUF holds only the pieces in flight, so a row may have any width.
+"""
+
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+from ..tiles import BANK, TILE, Span, is_float, psum_tile, sbuf_tile
+from .arguments import new_result, require_floats, require_shape
+from .column_sums import start_column_sums
+from .engines import LARGEST_FLOAT32, spare_engine, sum_on_scalar_engine
+from .rows import load_piece, plan_rows, store_piece
+
+_LOG_FLOOR = 1e-19
+"""Added to a target before its logarithm, which the Scalar Engine has only from 2**-64. It rounds away above 1e-11."""
+
+
+@nki.jit
+def kl_div_fwd(
+    log_probs: nl.NkiTensor,
+    target: nl.NkiTensor,
+    reduction: str = "batchmean",
+    log_target: bool = False,
+    tile_width: int | None = None,
+) -> nl.NkiTensor:
+    """The loss of `torch.nn.functional.kl_div`, in float32.
+
+    An element whose target probability is 0 gives 0, even if its log-probability is -inf. Against any other target,
+    -inf counts as the lowest float32.
+
+    Args:
+        log_probs: (rows, width) in bfloat16, float16 or float32.
+        target: (rows, width) in any of the three: probabilities, none of them negative.
+        reduction: "none", "sum", "batchmean" (the sum over the rows' count) or "mean" (over the elements').
+        log_target: the target holds log-probabilities too.
+        tile_width: the most columns that one instruction takes.
+
+    Returns:
+        (rows, width) without a reduction, else (1,).
+    """
+    require_floats("log_probs", log_probs, 2, "(rows, width)")
+    require_shape("target", target, log_probs.shape, "(rows, width)")
+    scale = _reduction_scale(reduction, target.shape)
+    plan = plan_rows(target.shape, 4 * BANK, tile_width)  # Two pieces take turns in PSUM.
+    loss = new_result(target.shape if reduction == "none" else (1,))
+    total = None if reduction == "none" else start_column_sums(Span(0, 1), 1, nl.float32)
+    floor = sbuf_tile((TILE, 1))
+    nisa.memset(dst=floor, value=_LOG_FLOOR)
+
+    for rows in plan.tiles:
+        sums = plan.partials(rows)
+        for piece in plan.pieces:
+            y, t = load_piece(log_probs, rows, piece), load_piece(target, rows, piece)
+            terms = _divergence_terms(y, t, log_target, floor[0 : rows.size(), :])
+            if total == None:
+                store_piece(loss, rows, piece, terms)
+            else:
+                sum_on_scalar_engine(sums[:, piece.index], nl.copy, terms)
+        if total != None:
+            row_sums = sbuf_tile((rows.size(), 1))
+            nisa.tensor_reduce(dst=row_sums, op=nl.add, data=sums, axis=(1,))
+            nisa.tensor_scalar(dst=row_sums, data=row_sums, op0=nl.multiply, operand0=scale)
+            total.add(Span(0, 1), row_sums)
+    if total != None:
+        total.store(loss, True)
+    return loss
+
+
+@nki.jit
+def kl_div_bwd(
+    dloss: nl.NkiTensor,
+    target: nl.NkiTensor,
+    reduction: str = "batchmean",
+    log_target: bool = False,
+    dtype: str | None = None,
+    tile_width: int | None = None,
+) -> nl.NkiTensor:
+    """The gradient of `kl_div_fwd` with respect to the log-probabilities, which it does not depend on.
+
+    Args:
+        dloss: the gradient of the loss, in the loss's shape.
+        target, reduction, log_target: as in the forward pass.
+        dtype: of the result; by default the target's.
+        tile_width: the most columns that one instruction takes.
+
+    Returns:
+        (rows, width).
+    """
+    require_floats("target", target, 2, "(rows, width)")
+    scale = _reduction_scale(reduction, target.shape)
+    require_shape("dloss", dloss, target.shape if reduction == "none" else (1,), "the shape of the loss")
+    dtype = target.dtype if dtype == None else dtype
+    assert is_float(dtype), f"dtype is {dtype}; it must be bfloat16, float16 or float32"
+    gradient = new_result(target.shape, dtype)
+    plan = plan_rows(target.shape, 4096, tile_width)
+    factor = sbuf_tile((TILE, 1))
+    if reduction != "none":
+        nisa.dma_copy(dst=factor, src=dloss.expand_dim(0).broadcast(0, TILE))
+        nisa.tensor_scalar(dst=factor, data=factor, op0=nl.multiply, operand0=-scale)
+
+    for rows in plan.tiles:
+        for piece in plan.pieces:
+            t = load_piece(target, rows, piece)
+            probabilities, result = _exp_of(t) if log_target else t, sbuf_tile(t.shape, dtype)
+            if reduction == "none":
+                nisa.scalar_tensor_tensor(
+                    dst=result, data=probabilities, op0=nl.multiply, operand0=-1.0,
+                    op1=nl.multiply, operand1=load_piece(dloss, rows, piece),
+                )  # fmt: skip
+            else:
+                nisa.tensor_scalar(dst=result, data=probabilities, op0=nl.multiply, operand0=factor[0 : rows.size(), :])
+            store_piece(gradient, rows, piece, result)
+    return gradient
+
+
+def _reduction_scale(reduction: str, shape: tuple[int, ...]) -> float:
+    assert reduction in ("none", "sum", "batchmean", "mean"), (
+        f"reduction is {reduction}; it must be none, sum, batchmean or mean"
+    )
+    if reduction == "mean":
+        return 1.0 / (shape[0] * shape[1])
+    return 1.0 / shape[0] if reduction == "batchmean" else 1.0
+
+
+def _exp_of(tile: nl.NkiTensor) -> nl.NkiTensor:
+    exps = sbuf_tile(tile.shape)
+    nisa.activation(dst=exps, op=nl.exp, data=tile)
+    return exps
+
+
+def _divergence_terms(y: nl.NkiTensor, t: nl.NkiTensor, log_target: bool, floor: nl.NkiTensor) -> nl.NkiTensor:
+    """Both logarithms are made finite first, so that a probability of 0 times their difference is 0 and not NaN."""
+    log_t, terms = psum_tile(t.shape), sbuf_tile(t.shape)
+    if log_target:
+        nisa.tensor_scalar(dst=log_t, data=t, op0=nl.maximum, operand0=-LARGEST_FLOAT32)
+    else:
+        nisa.activation(dst=log_t, op=nl.log, data=t, bias=floor)
+    nisa.scalar_tensor_tensor(
+        dst=terms, data=y, op0=nl.maximum, operand0=-LARGEST_FLOAT32, op1=nl.subtract, operand1=log_t, reverse1=True
+    )
+    probabilities = _exp_of(t) if log_target else t
+    nisa.tensor_tensor(dst=terms, data1=terms, data2=probabilities, op=nl.multiply, engine=spare_engine())
+    return terms
