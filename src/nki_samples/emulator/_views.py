@@ -267,16 +267,25 @@ def access_pattern(
     start = _rescale(layout.offset, layout, check_dtype(dtype), "offset") + as_int(offset, "offset")
     if layout.on_chip:
         row = _rescale(layout.row_elements, layout, dtype, "row")
-        if strides[0] != row and shape[0] > 1:
+        if strides[0] != row and shape[0] > 1 and not _counts_within_view(layout, strides[0], dtype):
             raise refusal(
                 "M3" if strides[0] == 0 else "M9",
                 f"the first stride of a pattern on chip steps from one partition to the next, so it must be {row}, "
                 f"the tile's elements per partition, not {strides[0]}",
             )
+        if strides[0] != row and shape[0] > 1:
+            current_core().hazard("M9", f"this pattern counts within the view {layout}; take it from the base tensor")
+            start += offset // strides[0] * (row - strides[0])
         padding = (1,) if len(shape) == 1 else ()
         shape, strides = (*shape, *padding), (row, *strides[1:], *padding)
     run_time = indirection(layout, kind, dim, dtype) if kind else layout.indirection
     return _usable_or_reported(Layout(layout.extent, dtype, shape, strides, start, run_time))
+
+
+def _counts_within_view(layout: Layout, first_stride: int, dtype: str) -> bool:
+    """Whether a pattern takes a slice of columns for a whole tile, as in nki-library's mlp_tkg."""
+    is_one_run = len(layout.free_axes) <= 1 and layout.inner_stride == 1
+    return is_one_run and first_stride * STORED_AS[dtype].itemsize == layout.free_size * layout.itemsize
 
 
 def select_at_run_time(layout: Layout, dim: int, count: int) -> Layout:

@@ -347,6 +347,15 @@ def test_placed_tiles_share_their_bytes():
     np.testing.assert_array_equal(emulator.simulate(kernel, strict=True)(), np.full((4, 2), 7))
 
 
+def test_a_pattern_may_count_within_a_slice_of_columns():
+    def kernel(x):
+        return stored(loaded(x)[:, :3].ap([[3, 2], [1, 2]], offset=4))
+
+    x = np.arange(24, dtype=np.float32).reshape(3, 8)
+    with pytest.warns(emulator.KernelHazard, match=r"counts within the view.*\[M9\]"):
+        np.testing.assert_array_equal(emulator.simulate(kernel)(x), x[1:, 1:3])
+
+
 def test_skipped_rows_keep_their_values():
     def kernel(table, indices):
         rows = filled(3, 2, value=-1)
