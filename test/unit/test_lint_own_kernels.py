@@ -11,6 +11,4 @@ from nki_samples._lint import lint_paths
 @pytest.mark.parametrize("name", ["kernels", "tutorials"])
 def test_no_finding(name):
     folder = Path(nki_samples.__file__).parent / name
-    if not folder.is_dir():
-        pytest.skip(f"the package has no {name} folder")
     assert [str(finding) for finding in lint_paths([folder])] == []

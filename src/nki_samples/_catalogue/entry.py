@@ -53,7 +53,7 @@ class Workload:
     num_splits: int | None = _option(None, "Of the cache; by default as few as fit.", "Decode", least=1)
     finite_cache: bool = _option(False, "Promise that unused slots hold no NaN.", "Decode")
 
-    rows: int | None = _option(None, "Of a norm, softmax or loss; by default --batch times --seq.", "Rows", least=1)
+    rows: int | None = _option(None, "Of a matrix; by default --batch times --seq.", "Rows", least=1)
     width: int = _option(4096, "Elements in a row.", "Rows", least=1)
     tile_width: int | None = _option(None, "The most columns that one instruction takes.", "Rows", least=1)
     casting_mode: str = _option("llama", "Where RMSNorm rounds.", "Rows", choices=("llama", "gemma", "none"))
@@ -61,6 +61,18 @@ class Workload:
     reduction: str = _option("batchmean", "Of KL divergence.", "Rows", choices=("none", "sum", "batchmean", "mean"))
     log_target: bool = _option(False, "KL divergence's target holds logarithms.", "Rows")
     label_smoothing: float = _option(0.0, "Of cross entropy.", "Rows")
+
+    depth: int = _option(1024, "K of a matmul, whose M is --rows and whose N is --width.", "Matmul", least=1)
+    a_transposed: bool = _option(False, "Pass a as (K, M).", "Matmul")
+    b_transposed: bool = _option(False, "Pass b as (N, K).", "Matmul")
+    float8: str | None = _option(
+        None, "The type of a and b; --dtype is then the result's.", "Matmul", choices=("e4m3", "e4m3fn", "e5m2")
+    )
+
+    channels: int = _option(128, "Of a scan over --seq steps, or of an image.", "Scan and pooling", least=1)
+    state_size: int = _option(16, "Numbers in a channel's state.", "Scan and pooling", least=1)
+    image_size: int = _option(64, "The height and width of an image.", "Scan and pooling", least=1)
+    pool_size: int = _option(4, "The height and width of a window.", "Scan and pooling", least=1)
 
     seq_tile_size: int | None = _option(None, "The most keys on chip at once.", "FlashConfig", least=1)
     attn_core_tile_size: int | None = _option(None, "The most query tiles on chip at once.", "FlashConfig", least=1)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 PARTITIONS = 128
 QUADRANT = 32
+GPSIMD_GROUP = 16
+"""The partitions that one GpSimd core serves."""
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048
 PSUM_BYTES = PSUM_BANKS * PSUM_BANK_BYTES
@@ -46,8 +48,12 @@ class Chip:
         return self.sbuf_bytes - DMA_SCRATCH_BYTES
 
     def matmul_flops_per_us(self, dtype: str = "bfloat16") -> float:
-        """One core's peak: a 128 x 128 array of multiply-adds, at a quarter of the rate for fp32."""
-        return 2 * PARTITIONS * PARTITIONS * self.ghz[TENSOR] * 1e3 / (4 if dtype == "float32" else 1)
+        """One core's peak: a 128 x 128 array of multiply-adds, at a quarter of the rate for fp32.
+
+        From trn2 on, `double_row` gives fp8 twice the rate.
+        """
+        rate = 0.25 if dtype == "float32" else 2 if dtype.startswith("float8") and self.generation >= 3 else 1
+        return 2 * PARTITIONS * PARTITIONS * self.ghz[TENSOR] * 1e3 * rate
 
 
 def _clocks(tensor: float, vector: float, others: float) -> dict[str, float]:

@@ -4,6 +4,7 @@ from .accuracy import Verdict, assert_accurate, judge
 from .attention import AttentionOptions, attention, attention_gradients, lse_from_tiles, lse_to_tiles
 from .decode import decode_attention
 from .dropout import dropout_keep
+from .matrices import add, average_pool, matmul
 from .rotary import llama4_rope, mrope, rope
 from .rows import (
     cross_entropy,
@@ -17,10 +18,11 @@ from .rows import (
     softmax,
     softmax_gradient,
 )
+from .scan import selective_scan
 
 __all__ = [
-    "AttentionOptions", "Verdict", "assert_accurate", "attention", "attention_gradients", "cross_entropy",
-    "cross_entropy_gradient", "decode_attention", "dropout_keep", "judge", "kl_div", "kl_div_gradient", "layer_norm",
-    "layer_norm_gradients", "llama4_rope", "lse_from_tiles", "lse_to_tiles", "mrope", "rms_norm", "rms_norm_gradients",
-    "rope", "softmax", "softmax_gradient",
+    "AttentionOptions", "Verdict", "add", "assert_accurate", "attention", "attention_gradients", "average_pool",
+    "cross_entropy", "cross_entropy_gradient", "decode_attention", "dropout_keep", "judge", "kl_div", "kl_div_gradient",
+    "layer_norm", "layer_norm_gradients", "llama4_rope", "lse_from_tiles", "lse_to_tiles", "matmul", "mrope",
+    "rms_norm", "rms_norm_gradients", "rope", "selective_scan", "softmax", "softmax_gradient",
 ]  # fmt: skip

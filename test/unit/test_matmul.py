@@ -1,0 +1,79 @@
+"""The matmul kernel. benchmarks/matmul_and_scan.py holds its speed."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from nki_samples import emulator, oracles
+from nki_samples.emulator import Spec
+from nki_samples.kernels.matmul import matmul
+
+from support.entries import LAUNCHES, check_entry
+
+TYPES = [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"dtype": "float32"}, {"float8": "e4m3"}]
+
+
+@pytest.mark.parametrize(("target", "lnc"), LAUNCHES)
+@pytest.mark.parametrize("types", TYPES, ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_each_type_and_layout(launch, target, lnc, types, transposed):
+    layouts = {"a_transposed": transposed, "b_transposed": transposed}
+    check_entry(launch, "matmul", target, lnc, rows=131, width=515, depth=385, **types, **layouts)
+
+
+@pytest.mark.parametrize(("target", "lnc"), [("trn1", 1), ("trn2", 2)])
+@pytest.mark.parametrize("types", [TYPES[0], TYPES[2], {"float8": "e5m2", "dtype": "float32"}], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "width", "depth"), [(1, 1, 1), (128, 127, 256), (3, 5, 4353), (2305, 2, 3), (2, 4353, 3)]
+)
+def test_sizes_at_the_seams(launch, target, lnc, types, rows, width, depth):
+    check_entry(launch, "matmul", target, lnc, rows=rows, width=width, depth=depth, b_transposed=width > 4, **types)
+
+
+def test_sections_add_up_in_every_tile_of_every_block(launch):
+    check_entry(launch, "matmul", rows=1025, width=2049, depth=513, dtype="float32")
+
+
+def test_totals_stay_in_float32_between_sections(launch):
+    a, b = np.zeros((1, 3072), ml_dtypes.bfloat16), np.ones((3072, 1), ml_dtypes.bfloat16)
+    a[0, [0, 1024, 2048]] = 2**20, 1, -(2**20)
+    assert launch(matmul)(a, b).item() == 1
+
+
+def test_two_float8_types_pair(launch):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((5, 300)).astype("float8_e5m2"), rng.standard_normal((300, 7)).astype("float8_e4m3fn")
+    out = launch(matmul, "trn3")(a, b)
+    assert out.dtype == ml_dtypes.bfloat16
+    oracles.assert_accurate(out, oracles.matmul(a, b), oracles.matmul(a, b, np.float32))
+
+
+@pytest.mark.parametrize(("target", "matmuls"), [("trn1", 5), ("trn2", 3), ("trn3", 3)])
+def test_float8_takes_two_chunks_at_once_where_the_chip_can(target, matmuls):
+    operand = Spec((640, 128), "float8_e4m3")
+    profile = emulator.profile(matmul, target)(operand, operand, a_transposed=True)
+    assert profile.instructions["nc_matmul"] == matmuls
+    assert profile.utilisation(1, "bfloat16") / profile.utilisation(1, "float8_e4m3") == (1 if target == "trn1" else 2)
+
+
+def test_two_cores_share_the_work():
+    a, b = Spec((256, 128), "bfloat16"), Spec((128, 128), "bfloat16")
+    first, second = emulator.profile(matmul, lnc=2)(a, b).busy_us_by_core
+    assert first["tensor"] == pytest.approx(second["tensor"]) and first["tensor"] > 0
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "message"),
+    [
+        (((2, 4, 4), "float32"), ((4, 4), "float32"), {}, "must be matrices"),
+        (((4, 5), "float32"), ((5, 4), "float32"), {"a_transposed": True}, "has K = 4 but b"),
+        (((4, 4), "int8"), ((4, 4), "int8"), {}, "a is int8"),
+        (((4, 4), "float32"), ((4, 4), "bfloat16"), {}, "cast them to one dtype"),
+        (((4, 4), "float8_e4m3"), ((4, 4), "float8_e4m3fn"), {}, "cast them to one dtype"),
+        (((4, 4), "float8_e4m3fn"), ((4, 4), "float8_e4m3fn"), {}, "only trn3"),
+        (((4, 4), "float32"), ((4, 4), "float32"), {"out_dtype": "int32"}, "out_dtype is int32"),
+    ],
+)
+def test_a_wrong_call_names_its_cause(a, b, options, message):
+    with pytest.raises(AssertionError, match=message):
+        emulator.profile(matmul, "trn2")(Spec(*a), Spec(*b), **options)
