@@ -38,7 +38,16 @@ def test_every_copy_passes_its_own_test(folder):
     copy(next(iter(CATALOGUE)), folder / "model", "--test")
     (folder / "model/__init__.py").touch()
     env = {name: value for name, value in os.environ.items() if not name.startswith(("NEURON_", "PYTEST_"))}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "nki_samples_pytest", "-k", "not float32"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-pnki_samples_pytest",
+        "--import-mode=importlib",
+        "-k",
+        "not float32",
+    ]
     done = subprocess.run(
         command, cwd=folder, env=env | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, capture_output=True, text=True
     )

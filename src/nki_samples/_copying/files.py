@@ -23,6 +23,8 @@ _NEEDED_BESIDE_IT = (
     "conftest",
 )  # fmt: skip
 
+_OWN_FOLDER_ON_PATH = "    sys.path.insert(0, str(Path(__file__).parent))  # Not every import mode of pytest does.\n"
+
 
 @dataclass(frozen=True)
 class Copy:
@@ -131,10 +133,13 @@ def _test_file(head: str, name: str, kernels: list[str], operators: list[str]) -
 The shapes are small. To try your own, give `check_kernel` the options of `nki-samples check` as keywords.
 """
 
+import sys
+from pathlib import Path
+
 import pytest
 {from_import("nki_samples.testing", checks)}
 
-{_sibling_imports(taken)}
+{_sibling_imports(taken, _OWN_FOLDER_ON_PATH)}
 '''
     for kernel in kernels:
         text += f"""
@@ -173,13 +178,13 @@ def _module(head: str, paragraphs: list[str], top: list[str], body: list[Section
     return "\n\n\n".join([opening(lines), *(section.text for section in body)]) + "\n"
 
 
-def _sibling_imports(taken: dict[str, list[str]]) -> str:
+def _sibling_imports(taken: dict[str, list[str]], before_absolute: str = "") -> str:
     """They work both within a package and from a folder on `sys.path`."""
     relative, absolute = (
         "\n".join(from_import(dot + module, names, "    ") for module, names in taken.items() if names)
         for dot in (".", "")
     )
-    return f"if __package__:\n{relative}\nelse:\n{absolute}"
+    return f"if __package__:\n{relative}\nelse:\n{before_absolute}{absolute}"
 
 
 def _aliased(name: str, alias: str) -> str:
