@@ -23,7 +23,7 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 TEXT = "Alice was beginning to get very tired of sitting by her sister on the bank, and of having nothing to do."
 PROMPT = "The capital of France is"
 TOLERANCE = 1e-3
-"""On logits of about 30 and losses of about 3, in float32. Rounding attention to bfloat16 would exceed it."""
+"""The most that a logit or a loss may differ, in float32."""
 
 
 @dataclass
@@ -54,9 +54,9 @@ def run(model: Any, tokenizer: Any, new_tokens: int, steps: int) -> Run:
         tokens = model.generate(**prompt, max_new_tokens=new_tokens, do_sample=False, pad_token_id=0)[0].tolist()
 
     # Only the attention layers learn, so every step depends on the backward kernel.
-    weights = [
-        weight for name, weight in model.named_parameters() if weight.requires_grad_("attn" in name).requires_grad
-    ]
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("attn" in name or "attention" in name)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     original = [weight.detach().clone() for weight in weights]
     optimizer, losses = torch.optim.SGD(weights, lr=0.02), []
     for _ in range(steps):

@@ -15,6 +15,8 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+_NOT_A_TENSOR = "this model computes with its attention mask, which attn_implementation='nki' never builds; use 'eager'"
+
 
 @dataclass(frozen=True)
 class Mask:
@@ -32,12 +34,12 @@ class Mask:
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(
-            "this model computes with its attention mask, which attn_implementation='nki' never builds; "
-            "pass it a 4-D attention_mask, or use another implementation"
-        )
+        raise NotImplementedError(_NOT_A_TENSOR)
 
     __getitem__ = __torch_function__
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the mask has no {name}: {_NOT_A_TENSOR}")
 
     def within(self, left: int, right: int) -> Mask:
         """Narrowed to a window."""

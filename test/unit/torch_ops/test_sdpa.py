@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -272,3 +273,9 @@ def test_a_second_derivative_is_an_error():
 def test_importing_the_package_does_not_import_pytorch():
     script = "import sys, nki_samples.cli, nki_samples.reference.attention; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_first_example_in_the_docs(capsys):
+    page = (Path(__file__).parents[3] / "docs" / "pytorch.md").read_text()
+    exec(page.split("```python\n")[1].split("```")[0], {})
+    assert capsys.readouterr().out.count("us modelled") == 2

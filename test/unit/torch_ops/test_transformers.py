@@ -219,3 +219,5 @@ def test_what_it_cannot_do_is_an_error():
         models("llama")[0](**batch("plain"), output_attentions=True)
     with pytest.raises(NotImplementedError, match="computes with its attention mask"):
         torch.zeros(1) + Mask()
+    with pytest.raises(AttributeError, match="computes with its attention mask"):
+        Mask().to(torch.bool)
