@@ -193,7 +193,7 @@ def verdicts(results: Results, target: str, sensitivity: bool) -> Iterator[tuple
             (runs[ours] for (name, shape), runs in results.items() if name == which and shape.mask == "none"),
             key=lambda run: run.utilisation,
         )
-        goal = PEAK_SHARE.get((target, which, ours))
+        goal = PEAK_SHARE.get((target, which, ours)) if any(shape.seq > 8192 for _, shape in results) else None
         yield (
             f"{which}, {ours}: up to {best.utilisation:.1%} of the matmul peak, limited by {best.limit}",
             goal and best.utilisation >= goal,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._attention import scaled_dot_product_attention
+from ._transformers_decode import decode_step, is_decode_step
 from ._transformers_mask import Mask
 
 _REFUSED = {
@@ -59,6 +60,8 @@ def _attend(
     sinks: Tensor | None,
 ) -> Tensor:
     """Chooses the kernel for one call, a step of `generate` included. Returns (B, H, Sq, Dv)."""
+    if bias is None and dropout == 0 and is_decode_step(query, key, value, mask, sinks):
+        return decode_step(query, key, value, mask, scale, softcap, sinks)
     return scaled_dot_product_attention(
         query, key, value, bias, dropout, mask.is_causal, scale, enable_gqa=True, softcap=softcap, sinks=sinks,
         window=mask.window, q_offset=mask.q_offset,

@@ -48,9 +48,11 @@ def test_empty_causal_tiles_issue_nothing_and_full_ones_no_mask():
     tiles = 32
     causal, full = traced(tiles * 128, causal=True), traced(tiles * 128)
     for masked, unmasked in zip(causal, full, strict=True):
-        assert masked.instructions["affine_select"] - unmasked.instructions["affine_select"] == tiles
         assert unmasked.instructions["nc_transpose"] - masked.instructions["nc_transpose"] >= tiles * (tiles - 1) // 2
-    assert full[0].instructions["affine_select"] == 0
+    # The forward pass hides by matmul: one for each diagonal tile, on top of two for each 128 x 512 that is not empty.
+    assert causal[0].instructions["nc_matmul"] == tiles + 2 * sum(tile // 4 + 1 for tile in range(tiles))
+    assert (full[0].instructions["nc_matmul"], full[0].instructions["affine_select"]) == (2 * tiles * tiles // 4, 0)
+    assert causal[1].instructions["affine_select"] - full[1].instructions["affine_select"] == tiles
 
 
 def test_a_window_makes_the_modelled_time_linear():
