@@ -42,8 +42,8 @@ class DecodeCall:
         """(B, S): the slots of a contiguous cache that no token sees."""
         slots, lengths = np.arange(self.k_cache.shape[2]), self.lengths[:, None].astype(np.int64)
         unseen = slots >= np.minimum(lengths, self.options.get("max_length") or slots.size)
-        if (starts := self.options.get("starts")) is not None:
-            unseen |= slots < starts[:, None]
+        if (key_mask := self.options.get("key_mask")) is not None:
+            unseen |= key_mask == 0
         if (window := self.options.get("sliding_window", -1)) != -1:
             unseen |= slots <= lengths - self.q.shape[2] - window
         return unseen

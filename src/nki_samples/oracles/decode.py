@@ -18,7 +18,7 @@ def decode_attention(
     *,
     block_table: np.ndarray | None = None,
     max_length: int | None = None,
-    starts: np.ndarray | None = None,
+    key_mask: np.ndarray | None = None,
     sliding_window: int = -1,
     sinks: np.ndarray | None = None,
     softcap: float | None = None,
@@ -35,10 +35,12 @@ def decode_attention(
     walked = max_length or page_size * (1 if block_table is None else block_table.shape[1])
     for b, length in enumerate(lengths.tolist()):
         position = length - q.shape[2]  # Of the first new token.
-        first = max(0, 0 if starts is None else int(starts[b]), position - sliding_window + 1 if windowed else 0)
+        first = max(0, position - sliding_window + 1 if windowed else 0)
         slots = np.arange(first, min(length, walked))
-        if not slots.size:
+        real = np.ones(slots.size, bool) if key_mask is None else key_mask[b, slots] != 0
+        if not real.any():
             continue
+        slots = np.where(real, slots, slots[real][0])  # A real key stands in for the padding, and is masked there.
         pages = np.full_like(slots, b) if block_table is None else block_table[b, slots // page_size]
         k, v = (cache[pages, :, slots % page_size].swapaxes(0, 1)[None] for cache in (k_cache, v_cache))
         options = AttentionOptions(
@@ -46,6 +48,7 @@ def decode_attention(
             window=(sliding_window - 1 if windowed else -1, 0),
             q_offset=position - first,
             softcap=softcap,
+            key_mask=real[None],
             sinks=None if sinks is None else sinks[b : b + 1],
         )
         o[b : b + 1], lse[b : b + 1] = attention(q[b : b + 1], k, v, options, dtype)

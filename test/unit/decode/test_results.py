@@ -16,7 +16,7 @@ from support.decode import check_decode, decode_problem, ints, run_decode
 def test_the_oracle_aligns_the_last_token_with_the_last_key():
     q, k = np.zeros((2, 1, 2, 1)), np.zeros((2, 1, 6, 1))
     v = np.broadcast_to(np.arange(6.0)[:, None], k.shape)
-    o, lse = decode_attention(q, k, v, ints(5, 1), starts=ints(1, 0))
+    o, lse = decode_attention(q, k, v, ints(5, 1), key_mask=np.arange(6) >= [[1], [0]])
     np.testing.assert_allclose(o[:, 0, :, 0], [[2, 2.5], [0, 0]])
     np.testing.assert_allclose(lse[:, 0], [[np.log(3), np.log(4)], [-np.inf, 0]])
     o, _ = decode_attention(q, k, v, ints(5, 6), sliding_window=2, max_length=5)
@@ -28,7 +28,7 @@ def test_the_oracle_aligns_the_last_token_with_the_last_key():
 def test_every_feature_at_once(launch, target, lnc, dtype):
     call = decode_problem(
         (0, 384, 201), heads=6, kv_heads=3, tokens=3, dtype=dtype, sliding_window=150, softcap=2.0,
-        sinks=normal((3, 6)), starts=ints(0, 300, 7),
+        sinks=normal((3, 6)), key_mask=(np.arange(384) >= [[0], [300], [7]]) & (normal((3, 384)) > -1),
     )  # fmt: skip
     check_decode(launch, call, target, lnc)
     check_decode(launch, call.paged(16), target, lnc)
@@ -36,7 +36,8 @@ def test_every_feature_at_once(launch, target, lnc, dtype):
 
 @pytest.mark.parametrize("slots", [1, 2, 127, 128, 129, 1000, 1001, 4097])
 def test_any_size_of_cache(launch, slots):
-    check_decode(launch, decode_problem((slots, slots // 2, slots - 1), slots), lnc=2)
+    key_mask = normal((3, slots)) > -1
+    check_decode(launch, decode_problem((slots, slots // 2, slots - 1), slots, key_mask=key_mask), lnc=2)
 
 
 @pytest.mark.parametrize(("size", "value_size"), [(1, 1), (33, 7), (128, 128), (129, 80), (192, 256), (256, 255)])
@@ -120,7 +121,7 @@ def test_the_merge_keeps_a_sum_beside_a_large_maximum(launch):
     np.testing.assert_allclose(o.item(), call.v_cache.mean(dtype=np.float64), atol=1e-6)
 
 
-@pytest.mark.parametrize(("scale", "softcap"), [(0.1, None), (0.3, 0.7), (0.17, 1.9), (1 / 3, 2.3)])
+@pytest.mark.parametrize(("scale", "softcap"), [(0.1, None), (0.3, 0.7), (0.13, 1.1), (1 / 3, 2.3)])
 def test_the_type_of_a_constant_changes_no_bit(launch, scale, softcap):
     call = decode_problem((200,), dtype="float32", num_splits=3)
     first, *others = (
@@ -131,7 +132,7 @@ def test_the_type_of_a_constant_changes_no_bit(launch, scale, softcap):
 
 
 @st.composite
-def problems(draw):
+def problems(draw, most_slots=900):
     def maybe(strategy):
         return draw(st.none() | strategy)
 
@@ -139,13 +140,15 @@ def problems(draw):
         return draw(st.lists(strategy, min_size=batch, max_size=batch))
 
     batch, kv_heads, page_size = draw(st.integers(1, 3)), draw(st.integers(1, 4)), maybe(st.integers(1, 96))
-    heads, slots = kv_heads * draw(st.integers(1, 10)), draw(st.integers(1, 900))
+    heads, slots = kv_heads * draw(st.integers(1, 10)), draw(st.integers(1, most_slots))
     slots += -slots % (page_size or 1)
+    mask_type = maybe(st.sampled_from(["bool", "uint8", "int32"]))
+    padded = np.arange(slots) % draw(st.integers(100, 400)) < each(st.tuples(st.integers(0, 99)))
     call = decode_problem(
         each(st.integers(0, slots) | st.just(slots)), slots, heads, kv_heads, draw(st.integers(1, 16)),
         draw(st.integers(1, 160)), maybe(st.integers(1, 160)), draw(st.sampled_from(DTYPES)),
         num_splits=maybe(st.integers(1, 5)), max_length=maybe(st.integers(1, slots)),
-        starts=ints(*each(st.integers(0, slots // 2))) if draw(st.booleans()) else None,
+        key_mask=mask_type and (~padded).astype(mask_type),
         sliding_window=maybe(st.integers(1, slots + 20)) or -1, softcap=maybe(st.floats(0.5, 50)),
         sinks=normal((batch, heads), times=3) if draw(st.booleans()) else None, finite_cache=draw(st.booleans()),
     )  # fmt: skip
@@ -153,7 +156,15 @@ def problems(draw):
 
 
 @seed(7)
-@settings(max_examples=60, deadline=None, database=None)
+@settings(max_examples=50, deadline=None, database=None)
 @given(call=problems(), where=st.sampled_from(LAUNCHES))
 def test_generated_problems(launch, call, where):
+    check_decode(launch, call, *where)
+
+
+@pytest.mark.slow
+@seed(8)
+@settings(max_examples=300, deadline=None, database=None)
+@given(call=problems(most_slots=5000), where=st.sampled_from(LAUNCHES))
+def test_more_and_longer_generated_problems(launch, call, where):
     check_decode(launch, call, *where)

@@ -1,5 +1,8 @@
 """What `flash_decode` reads, how it shares its work, and what it refuses."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -29,7 +32,7 @@ def test_the_cache_is_read_once_for_all_heads_and_only_up_to_max_length(sizes, l
 
 @pytest.mark.parametrize(("batch", "kv_heads"), [(1, 1), (1, 2), (1, 3), (2, 1), (3, 1), (3, 2)])
 def test_two_cores_read_half_each(batch, kv_heads):
-    cores = profile(lnc=2, batch=batch, heads=kv_heads, seq=1024, num_splits=None).busy_us_by_core
+    cores = profile(lnc=2, batch=batch, heads=kv_heads, seq=1024).busy_us_by_core
     assert cores[0]["dma"] == pytest.approx(cores[1]["dma"], rel=0.1)
 
 
@@ -74,7 +77,8 @@ def test_the_catalogue_makes_a_case_that_passes(launch):
         ({"lengths": ints(1)}, "lengths has shape"),
         ({"lengths": normal((2,))}, "lengths has dtype float32; it must be int32"),
         ({"lengths": 5}, "lengths is 5; it must be a tensor"),
-        ({"starts": ints(1, 2, 3)}, "starts has shape"),
+        ({"key_mask": np.ones((2, 31), bool)}, "key_mask has shape"),
+        ({"key_mask": normal((2, 32))}, "key_mask has dtype float32"),
         ({"block_table": ints(0, 1)}, "block_table has shape"),
         ({"max_length": 33}, "max_length is 33; .* from 1 to 32"),
         ({"max_length": 0}, "max_length is 0"),
@@ -105,3 +109,10 @@ def test_a_cache_too_large_for_its_offsets_is_refused(cache):
     q, cache = Spec((*cache[:2], 1, cache[3]), "bfloat16"), Spec(cache, "bfloat16")
     with pytest.raises((AssertionError, emulator.KernelError), match=r"split .* on the host"):
         emulator.profile(flash_decode)(q, cache, cache, Spec(q.shape[:1], "int32"))
+
+
+def test_the_example_in_the_docs_runs():
+    page = (Path(__file__).parents[3] / "docs" / "decode.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["o"].shape == names["q"].shape and names["o"][0].any() and not names["o"][1].any()

@@ -20,7 +20,7 @@ import nki.language as nl
 
 from ..tiles import TILE, Span, psum_tile, sbuf_tile
 from .decode_cache import CacheSplit, open_split
-from .decode_mask import SequenceMask, make_decode_mask
+from .decode_mask import make_decode_mask
 from .decode_merge import LaneOutput, make_lane_merger, start_lane_output
 from .decode_plan import DecodeBlock, DecodePlan, make_decode_plan
 from .decode_problem import DecodeProblem, checked_decode_problem
@@ -38,7 +38,7 @@ def flash_decode(
     num_splits: int | None = None,
     block_table: nl.NkiTensor | None = None,
     max_length: int | None = None,
-    starts: nl.NkiTensor | None = None,
+    key_mask: nl.NkiTensor | None = None,
     sliding_window: int = -1,
     sinks: nl.NkiTensor | None = None,
     softcap: float | None = None,
@@ -57,8 +57,8 @@ def flash_decode(
         softmax_scale: of any sign; 1 / sqrt(D) by default.
         num_splits: cut the cache into about so many splits, or more if one would not fit. It changes only rounding.
         block_table: (B, pages of a sequence) int32, which makes the cache a paged one.
-        max_length: how many slots to walk; by default all. Later ones are hidden. The time depends on this alone.
-        starts: (B,) int32, the first slot of each sequence, if padding comes before it.
+        max_length: how many slots to walk, whatever the lengths; by default all. Later ones are hidden.
+        key_mask: (B, slots of a sequence) of 1 for a key and 0 for padding.
         sliding_window: see only the last so many keys up to a token's position, or -1.
         sinks: (B, H), a score that joins every row's softmax and has no value.
         softcap: c in cap(x) = c * tanh(x / c).
@@ -69,29 +69,26 @@ def flash_decode(
         without sinks, lse = -inf.
     """
     problem = checked_decode_problem(
-        q, k_cache, v_cache, lengths, softmax_scale, block_table, max_length, starts, sliding_window, sinks, softcap,
+        q, k_cache, v_cache, lengths, softmax_scale, block_table, max_length, key_mask, sliding_window, sinks, softcap,
         finite_cache,
     )  # fmt: skip
     plan, sizes = make_decode_plan(problem, num_splits), problem.sizes
     o = nl.ndarray((sizes.batch, sizes.heads, sizes.q_len, sizes.value_size), dtype=q.dtype, buffer=nl.shared_hbm)
     lse = nl.ndarray((sizes.batch, sizes.heads, sizes.q_len), dtype=nl.float32, buffer=nl.shared_hbm)
-    mask, merger, factor = (
-        make_decode_mask(problem, plan),
-        make_lane_merger(problem, plan, o, lse),
-        _tanh_scale(problem),
-    )
+    mask, merger = make_decode_mask(problem, plan), make_lane_merger(problem, plan, o, lse)
 
-    previous = None
+    tanh_scale, previous = _tanh_scale(problem), None
     for block in plan.blocks:
-        sequence, groups = mask.of_sequence(block.batch), []
+        ranges, strips, outputs = mask.of_sequence(block.batch), [], []
         for rows in plan.groups:
-            groups.append((_load_strips(problem, plan, block, rows), start_lane_output(merger, block, rows)))
+            strips.append(_load_strips(problem, plan, block, rows))
+            outputs.append(start_lane_output(merger, block, rows))
         for keys in block.splits:
-            split = open_split(problem, plan, block, keys, sequence)
-            for group in groups:
-                step = DecodeStep(problem, plan, split, group[0], group[1], [])
+            split = open_split(problem, plan, block, keys, mask.of_split(ranges, block.batch, keys))
+            for group in range(len(plan.groups)):
+                step = DecodeStep(problem, plan, split, strips[group], outputs[group], [])
                 _interleave(plan, step, previous)
-                step.weigh(sequence, factor)
+                step.weigh(tanh_scale)
                 previous = step
     _interleave(plan, None, previous)
     return o, lse
@@ -105,6 +102,7 @@ class DecodeStep(nl.NKIObject):
     plan: DecodePlan
     split: CacheSplit
     strips: list[nl.NkiTensor]
+    """The queries, from `_load_strips`."""
     output: LaneOutput
     weighted: list[nl.NkiTensor]
     """P V as [features, partitions of the scores] in PSUM, for every 128 features."""
@@ -128,7 +126,7 @@ class DecodeStep(nl.NKIObject):
                         accumulate=head + lane + chunk > 0,
                     )
 
-    def weigh(self, sequence: SequenceMask, tanh_scale: nl.NkiTensor | None) -> None:
+    def weigh(self, tanh_scale: nl.NkiTensor | None) -> None:
         """P = exp(S - max) with its row sums, and its transpose."""
         problem, softmax, live = self.problem, self.output.softmax, slice(0, self.output.height())
         scores, weights = sbuf_tile(self.products.shape), sbuf_tile(self.products.shape, problem.q.dtype)
@@ -138,7 +136,7 @@ class DecodeStep(nl.NKIObject):
             nisa.activation(dst=scores, op=nl.tanh, data=self.products, scale=tanh_scale[live, :])
             nisa.activation(dst=scores, op=nl.copy, data=scores, scale=problem.logits.softcap)
         by_column = (self.plan.depth, self.split.partitions)
-        sequence.hide(scores.reshape_dim(1, by_column), self.split.keys)
+        self.split.mask.hide(scores.reshape_dim(1, by_column))
 
         peaks, sums = sbuf_tile((TILE, 1, 2)), sbuf_tile((TILE, 1))  # The second peak stays at the floor.
         nisa.memset(dst=peaks, value=LOWEST_SCORE)

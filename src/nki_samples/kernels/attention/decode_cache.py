@@ -11,10 +11,10 @@ import nki.language as nl
 
 from ..tiles import TILE, Span, bytes_of, ceil_div, sbuf_tile
 from ..transpose import Route
-from .decode_mask import SequenceMask
+from .decode_mask import SplitMask
 from .decode_plan import DecodeBlock, DecodePlan
 from .decode_problem import DecodeProblem
-from .decode_tiles import divided_partitions, hardware_descriptors, transposed_stack
+from .decode_tiles import divided_partitions, load_runs, transposed_stack
 
 
 @dataclass
@@ -26,7 +26,7 @@ class CacheSplit(nl.NKIObject):
     keys: Span
     run: int
     partitions: int
-    unseen: nl.NkiTensor | None
+    mask: SplitMask
     runs: nl.NkiTensor | None
     """With pages, which run of the whole cache each partition gets for KV head 0."""
     loaded_keys: list[list[nl.NkiTensor] | None]
@@ -52,29 +52,18 @@ class CacheSplit(nl.NKIObject):
 
     def _load(self, cache: nl.NkiTensor, heads: Span) -> nl.NkiTensor:
         tile = sbuf_tile((self.partitions, heads.size(), self.run, cache.shape[3]), cache.dtype)
+        first_head = self.block.first_head + heads.start
         if self.runs == None:
-            self._copy(tile, cache, self.block.first_head + heads.start)
+            load_runs(tile, cache[self.block.batch, nl.ds(first_head, heads.size()), self.keys.whole(), :])
         else:
-            self._gather(tile, cache, self.block.first_head + heads.start)
-        if self.unseen != None and not self.problem.finite_cache:
+            self._gather(tile, cache, first_head)
+        if self.mask.unseen != None and not self.problem.finite_cache:
             # As integers, the values are never taken for NaN, and two 16-bit ones go in a cycle.
             words = tile.view(nl.uint32 if cache.shape[3] * bytes_of(cache.dtype) % 4 == 0 else nl.uint16)
-            unseen = self.unseen.expand_dim(2).broadcast(2, words.shape[3])
+            unseen = self.mask.unseen.expand_dim(2).broadcast(2, words.shape[3])
             for head in range(heads.size()):
                 nisa.tensor_copy_predicated(dst=words[:, head, :, :], src=0, predicate=unseen)
         return tile.flatten_dims(1, 2)
-
-    def _copy(self, tile: nl.NkiTensor, cache: nl.NkiTensor, first_head: int) -> None:
-        stored = cache[self.block.batch, nl.ds(first_head, tile.shape[1]), self.keys.whole(), :]
-        full, rest = divmod(self.keys.size(), self.run)
-        if rest > 0:  # The cache ends within the last partition. Only a DMA can address that one alone.
-            nisa.memset(dst=tile[:, :, rest : self.run, :], value=0.0)
-            nisa.dma_copy(
-                dst=tile[full : full + 1, :, 0:rest, :], src=stored[:, nl.ds(full * self.run, rest), :].expand_dim(0)
-            )
-        if full > 0:
-            by_partition = stored[:, 0 : full * self.run, :].reshape_dim(1, (full, self.run)).permute((1, 0, 2, 3))
-            nisa.dma_copy(dst=tile[0:full, :, :, :], src=by_partition, dge_mode=hardware_descriptors())
 
     def _gather(self, tile: nl.NkiTensor, cache: nl.NkiTensor, first_head: int) -> None:
         run_size, head_size = self.run * cache.shape[3], cache.shape[2] * cache.shape[3]
@@ -84,15 +73,12 @@ class CacheSplit(nl.NKIObject):
         nisa.dma_copy(dst=tile.flatten_dims(2, 3), src=stored)
 
 
-def open_split(
-    problem: DecodeProblem, plan: DecodePlan, block: DecodeBlock, keys: Span, sequence: SequenceMask
-) -> CacheSplit:
+def open_split(problem: DecodeProblem, plan: DecodePlan, block: DecodeBlock, keys: Span, mask: SplitMask) -> CacheSplit:
     partitions, runs = ceil_div(keys.size(), plan.run()), None
-    unseen = sequence.unseen_slots(keys, partitions)
     if problem.block_table != None:
-        runs = _look_up_runs(problem, problem.block_table, block.batch, keys, unseen)
+        runs = _look_up_runs(problem, problem.block_table, block.batch, keys, mask.unseen)
     return CacheSplit(
-        problem, block, keys, plan.run(), partitions, unseen, runs, [None] * plan.heads, [None] * plan.heads
+        problem, block, keys, plan.run(), partitions, mask, runs, [None] * plan.heads, [None] * plan.heads
     )
 
 

@@ -24,7 +24,7 @@ class DecodeProblem(nl.NKIObject):
     v_cache: nl.NkiTensor
     lengths: nl.NkiTensor
     block_table: nl.NkiTensor | None
-    starts: nl.NkiTensor | None
+    key_mask: nl.NkiTensor | None
     window: int | None
     sinks: nl.NkiTensor | None
     logits: Logits
@@ -45,7 +45,7 @@ def checked_decode_problem(
     scale: float | None,
     block_table: nl.NkiTensor | None,
     max_length: int | None,
-    starts: nl.NkiTensor | None,
+    key_mask: nl.NkiTensor | None,
     sliding_window: int | None,
     sinks: nl.NkiTensor | None,
     softcap: float | None,
@@ -54,12 +54,16 @@ def checked_decode_problem(
     _check_queries_and_caches(q, k_cache, v_cache, block_table != None)
     batch, heads, q_len, head_size = q.shape
     _check_indices("lengths", lengths, (batch,), "(B,)")
-    if starts != None:
-        _check_indices("starts", starts, (batch,), "(B,)")
     if block_table != None:
         assert isinstance(block_table, nl.NkiTensor), f"block_table is {block_table}; it must be a tensor or None"
         _check_indices("block_table", block_table, (batch, block_table.shape[-1]), "(B, pages of a sequence)")
-    length = _checked_max_length(max_length, _slots_of_a_sequence(k_cache, block_table))
+    capacity = _slots_of_a_sequence(k_cache, block_table)
+    if key_mask != None:
+        check_tensor("key_mask", key_mask, (batch, capacity), "(B, slots of a sequence)")
+        assert key_mask.dtype in (nl.bool_, nl.uint8, nl.int8, nl.int32), (
+            f"key_mask has dtype {key_mask.dtype}; it must be bool, uint8, int8 or int32"
+        )
+    length = _checked_max_length(max_length, capacity)
     window = None if sliding_window == -1 else sliding_window
     assert window == None or (isinstance(window, int) and window > 0), (
         f"sliding_window is {sliding_window}; it must be a positive int, or -1 for none"
@@ -68,7 +72,7 @@ def checked_decode_problem(
     sizes = Sizes(batch, heads, k_cache.shape[1], q_len, length, head_size, v_cache.shape[3])
     logits = checked_logits(sizes, scale, softcap, None, "")
     return DecodeProblem(
-        sizes, q, k_cache, v_cache, lengths, block_table, starts, window, checked_sinks(sizes, sinks), logits,
+        sizes, q, k_cache, v_cache, lengths, block_table, key_mask, window, checked_sinks(sizes, sinks), logits,
         finite_cache,
     )  # fmt: skip
 

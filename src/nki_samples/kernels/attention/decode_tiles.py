@@ -36,8 +36,22 @@ def _transpose_dtype(stack: nl.NkiTensor) -> str:
 
 
 def hardware_descriptors() -> nisa.dge_mode:
-    """For a DMA on the critical path: from trn2 on, it then starts sooner and does not queue for GpSimd."""
+    """For a DMA that does not cast: from trn2 on, it then starts sooner and does not queue for GpSimd."""
     return nisa.dge_mode.unknown if nisa.get_nc_version() == nisa.nc_version.gen2 else nisa.dge_mode.hwdge
+
+
+def load_runs(tile: nl.NkiTensor, stored: nl.NkiTensor) -> None:
+    """tile[p, h, c, :] = stored[h, run * p + c, :], and zero past the end of `stored`."""
+    run = tile.shape[2]
+    full, rest = divmod(stored.shape[1], run)
+    if rest > 0:  # It ends within the last partition. Only a DMA can address that one alone.
+        tail = stored[:, nl.ds(full * run, rest), :]
+        nisa.memset(dst=tile[:, :, rest:run, :], value=0)
+        nisa.dma_copy(dst=tile[full : full + 1, :, 0:rest, :], src=tail.expand_dim(0))
+    if full > 0:
+        by_partition = stored[:, 0 : full * run, :].reshape_dim(1, (full, run)).permute((1, 0, 2, 3))
+        mode = hardware_descriptors() if tile.dtype == stored.dtype else nisa.dge_mode.unknown
+        nisa.dma_copy(dst=tile[0:full, :, :, :], src=by_partition, dge_mode=mode)
 
 
 def divided_partitions(first: int, divisor: int, dtype: str = nl.float32) -> tuple[nl.NkiTensor, nl.NkiTensor]:
