@@ -6,7 +6,10 @@ from enum import Enum
 import nki.isa as nisa
 import nki.language as nl
 
-from .tiles import BANK, TILE, ChunkRun, bytes_of, ceil_div, chunk_runs, psum_tile, round_up, sbuf_tile
+from .tiles import TILE, ChunkRun, ceil_div, chunk_runs, psum_tile, round_up, sbuf_tile
+
+_CHUNKS_AT_ONCE = 8
+"""One PSUM bank of a 16-bit type. More would save instruction overhead, but leave the matmuls short of banks."""
 
 
 class Route(Enum):
@@ -34,7 +37,7 @@ def copy_on_scalar_engine(dst: nl.NkiTensor, src: nl.NkiTensor) -> None:
 
 @dataclass
 class Transposer(nl.NKIObject):
-    """Takes its routes in turn, one for each PSUM bank's worth of data. All routes give the same bits."""
+    """Takes its routes in turn, one for every eight chunks. All routes give the same bits."""
 
     routes: tuple[Route, ...]
     turn: int = 0
@@ -43,7 +46,7 @@ class Transposer(nl.NKIObject):
         """dst[p, c, r] = src[r, 128 * c + p], for a `dst` that is a `chunked_tile` or a slice of one."""
         # On trn1 a transpose is a matmul with the identity, and so writes fp32.
         psum_dtype = nl.float32 if nisa.get_nc_version() == nisa.nc_version.gen2 else src.dtype
-        for run in chunk_runs(src.shape[1], most=BANK * 4 // bytes_of(psum_dtype) // TILE):
+        for run in chunk_runs(src.shape[1], most=_CHUNKS_AT_ONCE):
             route = self.routes[self.turn % len(self.routes)]
             self.turn += 1
             target = dst[0 : run.size, run.chunks(), :]
@@ -64,7 +67,7 @@ class Transposer(nl.NKIObject):
 
 def _transposed_in_psum(src: nl.NkiTensor, run: ChunkRun, dtype: str) -> nl.NkiTensor:
     rows = src.shape[0]
-    bank = psum_tile((run.size, run.count, round_up(rows, 2)), dtype)  # Each chunk must start on 4 bytes.
+    bank = psum_tile((run.size, run.count, TILE), dtype)  # Full width, so that no chunk lies across two banks.
     for chunk in range(run.count):
         start = (run.first + chunk) * TILE
         nisa.nc_transpose(dst=bank[:, chunk, 0:rows], data=src[:, start : start + run.size], engine=nisa.engine.tensor)

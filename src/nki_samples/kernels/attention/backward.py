@@ -3,10 +3,11 @@
     dV = P^T dO        dS = P * (dO V^T - delta)        dK = scale dS^T Q        dQ = scale dS K
 
     for each section of keys (plan.py)                 dK and dV of the section stay in SBUF, in fp32
-        for each group of 512 queries that sees it     one step, in three pipelined stages (pipeline.py):
-            multiply     S and dP, then P and dS                   Tensor, then Scalar and Vector
-            weigh        dV += P^T dO, dK += dS^T Q, and dS^T      Tensor, then Vector and Scalar
-            accumulate   dQ += dS K                                Tensor, then Vector
+        for each group of 512 queries that sees it     one step, in four pipelined stages (pipeline.py):
+            _differentiate      S and dP, then P and dS        Tensor, then Scalar and Vector
+            _transpose_slopes   dS^T                           Tensor, then Scalar; or DMA
+            _sum_for_keys       dV += P^T dO, dK += dS^T Q     Tensor, then Vector
+            _sum_for_queries    dQ += dS K                     Tensor, then Vector
 
 With queries on the partitions, lse and delta are per-partition operands, and P and dS feed dV and dK as they are.
 Only dQ needs a transpose. It stays in SBUF until its group has seen every section.
@@ -27,7 +28,7 @@ from .gradient_sum import GradientSum
 from .key_gradient import Section, start_key_gradients
 from .logits import checked_logits
 from .mask import checked_band, checked_tags
-from .pipeline import Pipeline
+from .pipeline import SLOTS, Pipeline, quarter
 from .plan import GROUP_TILES, Footprint, make_plan
 from .problem import Problem, QueryTile, checked_sinks, dot_products, load_features
 from .query_gradient import QueryGradient, checked_upstream, start_query_gradient
@@ -106,19 +107,22 @@ def flash_attn_bwd(
     dsinks = start_sink_gradient(problem)
     dbias = start_bias_gradient(problem) if return_dbias else None
 
-    pipeline, transposer = Pipeline(), Transposer(_backward_routes(config))
+    pipeline = Pipeline(((_differentiate, 0), (_transpose_slopes, 1), (_sum_for_keys, 5), (_sum_for_queries, 5)), [])
+    # Vector is busy with dS and the sums, so Scalar copies dS^T. Operands are few, and Vector copies them faster.
+    transposer = Transposer((Route.DMA,) if config.transposes_by_dma() else (Route.SCALAR,))
+    operands = Transposer((Route.SCALAR,) if nisa.get_nc_version() == nisa.nc_version.gen2 else (Route.VECTOR,))
     unfinished: list[QueryGradient | None] = [None] * plan.group_count
     for visit in plan.visits:
         v = load_features(v_ref[visit.batch, visit.kv_head], visit.keys, problem.dtype)
-        section = Section(visit, problem.load_keys(k_ref, visit), v, dkv)
+        section = Section(visit, problem.load_keys(k_ref, visit), v, dkv, operands)
         if len(visit.groups) == 0:  # The other core has them all, but this one still stores its half of the result.
             pipeline.drain()
-            section.open(transposer)
+            section.open()
             section.close()
         for group in visit.groups:
             rows = unfinished[group.number]
             if rows == None:
-                rows = start_query_gradient(problem, problem.load_queries(q_ref, group), upstream, transposer, dq)
+                rows = start_query_gradient(problem, problem.load_queries(q_ref, group), upstream, operands, dq)
                 if dsinks != None:
                     dsinks.add(rows)
                 if dbias != None:
@@ -153,132 +157,142 @@ class BackwardStep(nl.NKIObject):
     """dS of each tile."""
     weighted: WeightedSum | None = None
 
-    def multiply(self, slot: int) -> None:
-        """P and dS of one tile."""
-        if slot < len(self.tiles):
-            tile = self.tiles[slot]
-            weights = sbuf_tile((tile.rows.size(), tile.keys.size()), self.problem.dtype)
-            slopes = sbuf_tile(weights.shape, self.problem.dtype)
-            for piece in tile.keys.split(GRADIENT_PIECE):
-                columns = piece.within(tile.keys)
-                tanh = self._recompute(weights[:, columns], tile, piece)
-                self._differentiate(slopes[:, columns], weights[:, columns], tanh, tile, piece)
-            self.weights.append(weights)
-            self.slopes.append(slopes)
 
-    def _recompute(self, weights: nl.NkiTensor, tile: QueryTile, piece: Span) -> nl.NkiTensor | None:
-        """P = exp(S - lse). No maximum is needed, so hidden elements are simply zeroed afterwards."""
-        problem, queries, keys, tanh = self.problem, self.rows.queries, self.section.keys, None
-        products = dot_products(queries.q, keys.k, tile, piece, keys.span)
-        neg_lse = self.rows.neg_lse[0 : tile.rows.size(), tile.index]
-        if problem.logits.only_scales():
-            nisa.activation(dst=weights, op=nl.exp, data=products, scale=problem.logits.scale, bias=neg_lse)
-        else:
-            scores = sbuf_tile(weights.shape)
-            tanh = problem.logits.compute(scores, products, queries.group.batch, queries.group.head, tile.rows, piece)
-            nisa.activation(dst=weights, op=nl.exp, data=scores, bias=neg_lse)
-        problem.hide(weights, queries, keys, tile, piece, 0.0)
-        return tanh
+def _differentiate(step: BackwardStep, slot: int) -> None:
+    """P and dS of one tile."""
+    if slot < len(step.tiles):
+        tile = step.tiles[slot]
+        weights = sbuf_tile((tile.rows.size(), tile.keys.size()), step.problem.dtype)
+        slopes = sbuf_tile(weights.shape, step.problem.dtype)
+        for piece in tile.keys.split(GRADIENT_PIECE):
+            columns = piece.within(tile.keys)
+            tanh = _recompute(step, weights[:, columns], tile, piece)
+            _slopes(step, slopes[:, columns], weights[:, columns], tanh, tile, piece)
+        step.weights.append(weights)
+        step.slopes.append(slopes)
 
-    def _differentiate(
-        self, slopes: nl.NkiTensor, weights: nl.NkiTensor, tanh: nl.NkiTensor | None, tile: QueryTile, piece: Span
-    ) -> None:
-        """dS = P * (dP - delta), through dropout and the softcap."""
-        problem, keys, dropout, noise = self.problem, self.section.keys, self.problem.dropout, None
-        d_weights = dot_products(self.rows.dy, self.section.v, tile, piece, keys.span)
-        if dropout != None:
-            noise, kept = problem.noise(self.rows.queries, keys, tile, piece), sbuf_tile(weights.shape)
-            dropout.apply(kept, d_weights, noise)
-            d_weights = kept
-        d_scores = slopes if tanh == None and self.dbias == None else sbuf_tile(slopes.shape)
-        delta = self.rows.delta[0 : tile.rows.size(), tile.index]
+
+def _recompute(step: BackwardStep, weights: nl.NkiTensor, tile: QueryTile, piece: Span) -> nl.NkiTensor | None:
+    """P = exp(S - lse). No maximum is needed, so hidden elements are simply zeroed afterwards."""
+    problem, queries, keys, tanh = step.problem, step.rows.queries, step.section.keys, None
+    products = dot_products(queries.q, keys.k, tile, piece, keys.span)
+    neg_lse = step.rows.neg_lse[0 : tile.rows.size(), tile.index]
+    if problem.logits.only_scales():
+        nisa.activation(dst=weights, op=nl.exp, data=products, scale=problem.logits.scale, bias=neg_lse)
+    else:
+        scores = sbuf_tile(weights.shape)
+        tanh = problem.logits.compute(scores, products, queries.group.batch, queries.group.head, tile.rows, piece)
+        nisa.activation(dst=weights, op=nl.exp, data=scores, bias=neg_lse)
+    problem.hide(weights, queries, keys, tile, piece, 0.0)
+    return tanh
+
+
+def _slopes(
+    step: BackwardStep,
+    slopes: nl.NkiTensor,
+    weights: nl.NkiTensor,
+    tanh: nl.NkiTensor | None,
+    tile: QueryTile,
+    piece: Span,
+) -> None:
+    """dS = P * (dP - delta), through dropout and the softcap."""
+    problem, keys, dropout, noise = step.problem, step.section.keys, step.problem.dropout, None
+    d_weights = dot_products(step.rows.dy, step.section.v, tile, piece, keys.span)
+    if dropout != None:
+        noise, kept = problem.noise(step.rows.queries, keys, tile, piece), sbuf_tile(weights.shape)
+        dropout.apply(kept, d_weights, noise)
+        d_weights = kept
+    d_scores = slopes if tanh == None and step.dbias == None else sbuf_tile(slopes.shape)
+    delta = step.rows.delta[0 : tile.rows.size(), tile.index]
+    nisa.scalar_tensor_tensor(
+        dst=d_scores, data=d_weights, op0=nl.subtract, operand0=delta, op1=nl.multiply, operand1=weights
+    )
+    if dropout != None:
+        dropout.apply(weights, weights, noise)
+    if step.dbias != None:
+        step.dbias.add(d_scores, step.rows.queries.group, tile.rows, piece)
+    if tanh != None:  # The softcap's derivative is 1 - tanh^2.
+        nisa.activation(dst=tanh, op=nl.square, data=tanh)
         nisa.scalar_tensor_tensor(
-            dst=d_scores, data=d_weights, op0=nl.subtract, operand0=delta, op1=nl.multiply, operand1=weights
+            dst=slopes, data=tanh, op0=nl.subtract, operand0=1.0, reverse0=True, op1=nl.multiply, operand1=d_scores
         )
-        if dropout != None:
-            dropout.apply(weights, weights, noise)
-        if self.dbias != None:
-            self.dbias.add(d_scores, self.rows.queries.group, tile.rows, piece)
-        if tanh != None:  # The softcap's derivative is 1 - tanh^2.
-            nisa.activation(dst=tanh, op=nl.square, data=tanh)
-            nisa.scalar_tensor_tensor(
-                dst=slopes, data=tanh, op0=nl.subtract, operand0=1.0, reverse0=True, op1=nl.multiply, operand1=d_scores
-            )
-        elif self.dbias != None:
-            nisa.tensor_copy(dst=slopes, src=d_scores)
-
-    def weigh(self, slot: int) -> None:
-        """dS^T of one tile, and dV and dK for a quarter of the keys."""
-        section, group = self.section, self.rows.queries.group
-        if slot == 0 and group.number == section.visit.groups[0].number:
-            section.open(self.transposer)
-        if slot == 0 and len(self.tiles) > 0:
-            self.weighted = start_weighted_sum(self.tiles, self.problem.dtype)
-        if self.weighted != None:
-            if slot < len(self.tiles):
-                self.weighted.take_weights(self.tiles[slot], self.slopes[slot], self.transposer)
-            pieces = self.weighted.keys.split(BANK)
-            for turn in range(2 * len(pieces) * slot // GROUP_TILES, 2 * len(pieces) * (slot + 1) // GROUP_TILES):
-                if turn % 2 == 0:
-                    self._sum_over_rows(section.dv, self.rows.dy_by_row, self.weights, pieces[turn // 2])
-                else:
-                    self._sum_over_rows(section.dk, self.rows.q_by_row, self.slopes, pieces[turn // 2])
-        if slot == GROUP_TILES - 1 and group.number == section.visit.groups[-1].number:
-            section.close()
-
-    def _sum_over_rows(
-        self, gradient: GradientSum, vectors: list[nl.NkiTensor], factors: list[nl.NkiTensor], piece: Span
-    ) -> None:
-        """gradient[feature, key] += the sum over rows of vectors[row, feature] * factors[row, key]."""
-        # A sum in PSUM starts with a matmul that writes all of it. The last tile that has the first key of the piece
-        # reaches furthest, and whatever lies past it gets a sum of its own.
-        while piece.size() > 0:
-            lead = 0
-            for at in range(len(self.tiles)):
-                if self.tiles[at].keys.start <= piece.start:
-                    lead = at
-            span = piece.common(self.tiles[lead].keys)
-            for chunk in range(len(vectors)):
-                total = psum_tile((vectors[chunk].shape[2], span.size()))
-                for turn in range(len(self.tiles)):
-                    at = (lead + turn) % len(self.tiles)
-                    tile, keys = self.tiles[at], span.common(self.tiles[at].keys)
-                    if keys.size() > 0:
-                        nisa.nc_matmul(
-                            dst=total[:, keys.within(span)],
-                            stationary=vectors[chunk][0 : tile.rows.size(), tile.index, :],
-                            moving=factors[at][:, keys.within(tile.keys)],
-                            accumulate=turn > 0,
-                        )
-                gradient.add(chunk, span, total)
-            piece = Span(span.end, piece.end)
-
-    def accumulate(self, slot: int) -> None:
-        """dQ += dS K, and after the group's last section, dq."""
-        keys = self.section.keys
-        if self.weighted != None:
-            self.weighted.add_quarter(slot, self.section.k_by_key, keys.span)
-            if slot == GROUP_TILES - 1:
-                for chunk in range(len(self.weighted.sums)):
-                    self.rows.total.add(chunk, self.weighted.rows, self.weighted.sums[chunk])
-        if slot == GROUP_TILES - 1 and keys.span.end == self.rows.queries.group.keys.end:
-            self.rows.store(self.problem)
+    elif step.dbias != None:
+        nisa.tensor_copy(dst=slopes, src=d_scores)
 
 
-def _backward_routes(config: FlashConfig) -> tuple[Route, ...]:
-    """Vector is busy with dS and the sums, so Scalar copies, and DMA relieves the Tensor Engine where it may."""
-    return (Route.DMA,) if config.transposes_by_dma() else (Route.SCALAR,)
+def _transpose_slopes(step: BackwardStep, slot: int) -> None:
+    if slot < len(step.tiles):
+        if step.weighted == None:
+            step.weighted = start_weighted_sum(step.tiles, step.problem.dtype)
+        step.weighted.take_weights(step.tiles[slot], step.slopes[slot], step.transposer)
+
+
+def _sum_for_keys(step: BackwardStep, slot: int) -> None:
+    """dV and dK for a quarter of the keys."""
+    section, group = step.section, step.rows.queries.group
+    if slot == 0 and group.number == section.visit.groups[0].number:
+        section.open()
+    if step.weighted != None:
+        pieces = step.weighted.keys.split(BANK)
+        for turn in quarter(2 * len(pieces), slot):
+            if turn % 2 == 0:
+                _sum_over_rows(step, section.dv, step.rows.dy_by_row, step.weights, pieces[turn // 2])
+            else:
+                _sum_over_rows(step, section.dk, step.rows.q_by_row, step.slopes, pieces[turn // 2])
+    if slot == SLOTS - 1 and group.number == section.visit.groups[-1].number:
+        section.close()
+
+
+def _sum_over_rows(
+    step: BackwardStep, gradient: GradientSum, vectors: list[nl.NkiTensor], factors: list[nl.NkiTensor], piece: Span
+) -> None:
+    """gradient[feature, key] += the sum over rows of vectors[row, feature] * factors[row, key]."""
+    # A sum in PSUM starts with a matmul that writes all of it. The last tile that has the first key of the piece
+    # reaches furthest, and whatever lies past it gets a sum of its own.
+    while piece.size() > 0:
+        lead = 0
+        for at in range(len(step.tiles)):
+            if step.tiles[at].keys.start <= piece.start:
+                lead = at
+        span = piece.common(step.tiles[lead].keys)
+        for chunk in range(len(vectors)):
+            total = psum_tile((vectors[chunk].shape[2], span.size()))
+            for turn in range(len(step.tiles)):
+                at = (lead + turn) % len(step.tiles)
+                tile, keys = step.tiles[at], span.common(step.tiles[at].keys)
+                if keys.size() > 0:
+                    nisa.nc_matmul(
+                        dst=total[:, keys.within(span)],
+                        stationary=vectors[chunk][0 : tile.rows.size(), tile.index, :],
+                        moving=factors[at][:, keys.within(tile.keys)],
+                        accumulate=turn > 0,
+                    )
+            gradient.add(chunk, span, total)
+        piece = Span(span.end, piece.end)
+
+
+def _sum_for_queries(step: BackwardStep, slot: int) -> None:
+    """dQ += dS K, and after the group's last section, dq."""
+    keys = step.section.keys
+    if step.weighted != None:
+        step.weighted.add_quarter(slot, step.section.k_by_key, keys.span)
+        if slot == SLOTS - 1:
+            for chunk in range(len(step.weighted.sums)):
+                step.rows.total.add(chunk, step.weighted.rows, step.weighted.sums[chunk])
+    if slot == SLOTS - 1 and keys.span.end == step.rows.queries.group.keys.end:
+        step.rows.store(step.problem)
 
 
 def _backward_footprint(problem: Problem) -> Footprint:
     size, sizes = bytes_of(problem.dtype), problem.sizes
     q_chunks, v_chunks = ceil_div(sizes.head_size, TILE), ceil_div(sizes.value_size, TILE)
-    # P, dS and dS^T of two groups; K and V of two sections and K^T of two; dK and dV, and a part on its way out.
-    per_key = size * (6 * GROUP_TILES + 4 * q_chunks + 2 * v_chunks) + 4 * (q_chunks + v_chunks) + 8
+    # P and dS of nine tiles, dS^T of two groups, K, V and K^T of two sections, dK and dV and a part on its way out.
+    per_key = size * (2 * 9 + 2 * GROUP_TILES + 4 * q_chunks + 2 * v_chunks) + 4 * (q_chunks + v_chunks) + 8
     plain = problem.logits.only_scales() and not problem.tags.given() and problem.dropout == None
     return Footprint(
         fixed=(0 if plain else 8 * 4 * GRADIENT_PIECE)
         + (4 * sizes.batch * sizes.heads if problem.sinks != None else 0),
+        groups_in_flight=3,
         per_key=per_key + problem.bytes_per_key(),
         per_query_tile=TILE * (2 * size * (q_chunks + v_chunks) + 4 * q_chunks) + 48,
     )

@@ -1,10 +1,12 @@
 """Flash attention, forward:  o = dropout(softmax(S)) V  and  lse = log(sum(exp(S))),  S = cap(scale Q K^T) + bias.
 
     for each section of keys (plan.py)                 K and V are loaded once for all query heads that share them
-        for each group of 512 queries that sees it     one step, in three pipelined stages (pipeline.py):
-            multiply     S = Q K^T and its row maxima              Tensor, then Vector
-            weigh        P = exp(S - max), its row sums, and P^T   Scalar, then Tensor or DMA
-            accumulate   O = O * shrink + P V                      Tensor, then Vector
+        for each group of 512 queries that sees it     one step, in five pipelined stages (pipeline.py):
+            _score        S = Q K^T and its row maxima         Tensor, then Vector
+            _weigh        P = exp(S - max) and its row sums    Scalar
+            _transpose    P^T                                  Tensor, then Vector or Scalar; or DMA
+            _multiply     P V                                  Tensor
+            _accumulate   O = O * shrink + P V                 Vector
 
 Scores have queries on the partitions, so a row's maximum is the bias of its exp. SBUF holds one section, the scores
 of the steps in flight, and q, the statistics and the unnormalised output of each unfinished group of a block.
@@ -16,24 +18,25 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, bytes_of, ceil_div, chunk_runs, sbuf_tile
-from ..transpose import Route, Transposer, chunked_tile
+from ..tiles import BANK, TILE, Span, bytes_of, ceil_div, sbuf_tile
+from ..transpose import Route, Transposer
 from .config import FlashConfig, checked_config, stored_lse_dtype
 from .dropout import checked_dropout
 from .logits import checked_logits
 from .mask import HIDDEN_SCORE, LOWEST_SCORE, checked_band, checked_tags
-from .pipeline import Pipeline
-from .plan import GROUP_TILES, Footprint, Visit, make_plan
+from .pipeline import SLOTS, Pipeline
+from .plan import GROUP_TILES, Footprint, make_plan
 from .problem import (
     Keys,
     Problem,
     QueryTile,
     checked_sinks,
     dot_products,
-    load_features,
 )
 from .running_output import RunningOutput, start_output
 from .sizes import checked_sizes
+from .stencil import SMALLEST_SCALE, Stencils
+from .values import Values
 from .weighted_sum import WeightedSum, start_weighted_sum
 
 SCORE_PIECE = 2 * BANK
@@ -108,140 +111,149 @@ def flash_fwd(
         lse = nl.ndarray(sizes.lse_shape(), dtype=stored_lse_dtype(config), buffer=nl.shared_hbm)
 
     plan = make_plan(sizes, problem.band, config, _forward_footprint(problem))
-    pipeline, transposer = Pipeline(), Transposer(_forward_routes(config))
+    # exp needs the maxima of the whole group and P V its whole P^T, so each lags the stage before by a full step.
+    pipeline = Pipeline(((_score, 0), (_weigh, 5), (_transpose, 7), (_multiply, 11), (_accumulate, 16)), [])
+    transposer, stencils = Transposer(_forward_routes(config)), None
+    if problem.logits.only_scales() and not problem.tags.given() and abs(problem.logits.scale) >= SMALLEST_SCALE:
+        stencils = Stencils(problem.band, problem.logits.scale, {})
     unfinished: list[RunningOutput | None] = [None] * plan.group_count
     for visit in plan.visits:
         if len(visit.groups) == 0:
             continue
         keys = problem.load_keys(k, visit)
-        values = _load_values(v, visit, problem.dtype, transposer if config.should_transpose_v else None)
+        values = Values(v, visit, config.should_transpose_v, [])
         for group in visit.groups:
             output = unfinished[group.number]
             if output == None:
                 output = start_output(problem, problem.load_queries(q, group), o, lse)
             unfinished[group.number] = output if visit.keys.end < group.keys.end else None
-            pipeline.push(ForwardStep(problem, transposer, output, keys, values, problem.tiles(group, visit.keys), []))
+            tiles = problem.tiles(group, visit.keys)
+            pipeline.push(ForwardStep(problem, transposer, stencils, output, keys, values, tiles, [], []))
     pipeline.drain()
     return o if lse == None else (o, lse)
 
 
 @dataclass
 class ForwardStep(nl.NKIObject):
-    """One group against one section. Slot n of the first two stages is the group's n-th tile that sees anything."""
+    """One group against one section. In the first three stages, slot n is the n-th of its tiles."""
 
     problem: Problem
     transposer: Transposer
+    stencils: Stencils | None
+    """None if the scores take more than a scale and a band."""
     output: RunningOutput
     keys: Keys
-    values: list[nl.NkiTensor]
+    values: Values
     tiles: list[QueryTile]
     scores: list[nl.NkiTensor]
+    weights: list[nl.NkiTensor]
     peaks: nl.NkiTensor = None
     neg_max: nl.NkiTensor = None
     shrink: nl.NkiTensor = None
     sums: nl.NkiTensor = None
     weighted: WeightedSum | None = None
 
-    def multiply(self, slot: int) -> None:
-        """S = Q K^T, and the new row maxima."""
-        if slot == 0:
-            # A column for each piece, for two edges of up to two pieces each, and one that stays at the floor.
-            self.peaks = sbuf_tile((TILE, self.output.tile_count(), ceil_div(self.keys.span.size(), SCORE_PIECE) + 3))
-            nisa.memset(dst=self.peaks, value=LOWEST_SCORE, engine=nisa.engine.gpsimd)
-        if slot < len(self.tiles):
-            self.scores.append(self._score(self.tiles[slot]))
-        if slot == GROUP_TILES - 1:
-            self.shrink = self.output.softmax.raise_max(self.peaks)
-            self.neg_max = self.output.softmax.neg_max
 
-    def _score(self, tile: QueryTile) -> nl.NkiTensor:
-        problem, queries, group = self.problem, self.output.queries, self.output.queries.group
-        scores = sbuf_tile((tile.rows.size(), tile.keys.size()))
-        peaks, part = self.peaks[0 : tile.rows.size(), tile.index, :], 0
-        for piece in tile.keys.split(SCORE_PIECE):
-            products = dot_products(queries.q, self.keys.k, tile, piece, self.keys.span)
-            rest, clear = [piece], problem.band.clear(tile.rows, piece)
-            if clear.size() > 0 and problem.logits.only_scales() and not problem.tags.given():
-                # With nothing to add or hide, one pass scales the products, frees PSUM and finds the maximum.
-                nisa.tensor_scalar_reduce(
-                    dst=scores[:, clear.within(tile.keys)], data=products[:, clear.within(piece)],
-                    op0=nl.multiply, operand0=problem.logits.scale, reduce_op=nl.maximum, reduce_res=peaks[:, part],
-                )  # fmt: skip
-                rest, part = problem.band.edges(tile.rows, piece), part + 1
-            for span in rest:
-                some = scores[:, span.within(tile.keys)]
-                problem.logits.compute(some, products[:, span.within(piece)], group.batch, group.head, tile.rows, span)
-                problem.hide(some, queries, self.keys, tile, span, HIDDEN_SCORE)
-                nisa.tensor_reduce(dst=peaks[:, part], op=nl.maximum, data=some, axis=(1,))
-                part += 1
-        return scores
-
-    def weigh(self, slot: int) -> None:
-        """P = exp(S - max) with its row sums, then dropout and the transpose."""
-        if slot == 0:
-            self.sums = sbuf_tile(self.neg_max.shape)
-            nisa.memset(dst=self.sums, value=0.0, engine=nisa.engine.gpsimd)
-            if len(self.tiles) > 0:
-                self.weighted = start_weighted_sum(self.tiles, self.problem.dtype)
-        if slot < len(self.tiles) and self.weighted != None:
-            tile, dropout = self.tiles[slot], self.problem.dropout
-            rows = slice(0, tile.rows.size())
-            weights = sbuf_tile(self.scores[slot].shape, self.problem.dtype)
-            nisa.activation(
-                dst=weights, op=nl.exp, data=self.scores[slot], bias=self.neg_max[rows, tile.index],
-                reduce_op=nl.add, reduce_res=self.sums[rows, tile.index], reduce_cmd=nisa.reduce_cmd.reset_reduce,
-            )  # fmt: skip
-            if dropout != None:
-                dropout.apply(weights, weights, self.problem.noise(self.output.queries, self.keys, tile, tile.keys))
-            self.weighted.take_weights(tile, weights, self.transposer)
-        if slot == GROUP_TILES - 1:
-            self.output.softmax.add(self.sums, self.shrink)
-
-    def accumulate(self, slot: int) -> None:
-        """O = O * shrink + P V, and after the group's last section, the results."""
-        if self.weighted != None:
-            self.weighted.add_quarter(slot, self.values, self.keys.span)
-        if slot == GROUP_TILES - 1:
-            is_last = self.keys.span.end == self.output.queries.group.keys.end
-            if self.weighted != None:
-                self.output.add(self.weighted, self.shrink, is_last)
-            if is_last:
-                self.output.store()
+def _score(step: ForwardStep, slot: int) -> None:
+    """S = Q K^T, and the new row maxima."""
+    if slot == 0:  # A column for each piece, and one that stays at the floor.
+        step.peaks = sbuf_tile((TILE, step.output.tile_count(), ceil_div(step.keys.span.size(), SCORE_PIECE) + 1))
+        nisa.memset(dst=step.peaks, value=LOWEST_SCORE, engine=nisa.engine.gpsimd)
+    if slot < len(step.tiles):
+        tile = step.tiles[slot]
+        scores, pieces = sbuf_tile((tile.rows.size(), tile.keys.size())), tile.keys.split(SCORE_PIECE)
+        for at in range(len(pieces)):
+            peak = step.peaks[0 : tile.rows.size(), tile.index, at]
+            _score_piece(step, scores[:, pieces[at].within(tile.keys)], peak, tile, pieces[at])
+        step.scores.append(scores)
+    if slot == SLOTS - 1:
+        step.shrink = step.output.softmax.raise_max(step.peaks)
+        step.neg_max = step.output.softmax.neg_max
 
 
-def _load_values(v: nl.NkiTensor, visit: Visit, dtype: str, transposer: Transposer | None) -> list[nl.NkiTensor]:
-    """A `chunked_tile` for every 128 features. With a transposer, v has its features first."""
-    matrix, values = v[visit.batch, visit.kv_head], []
-    if transposer != None:
-        for tile in load_features(matrix, visit.keys, dtype):
-            values.append(transposer.transposed(tile))
-        return values
-    for features in Span(0, matrix.shape[1]).split(TILE):
-        tile = chunked_tile(visit.keys.size(), features.size(), dtype)
-        for run in chunk_runs(visit.keys.size()):
-            chunks = matrix[run.elements(visit.keys.start), features.whole()].reshape_dim(0, (run.count, run.size))
-            nisa.dma_copy(dst=tile[0 : run.size, run.chunks(), :], src=chunks.permute((1, 0, 2)))
-        values.append(tile)
-    return values
+def _score_piece(step: ForwardStep, scores: nl.NkiTensor, peak: nl.NkiTensor, tile: QueryTile, piece: Span) -> None:
+    problem, queries = step.problem, step.output.queries
+    products = dot_products(queries.q, step.keys.k, tile, piece, step.keys.span, step.stencils)
+    if step.stencils != None:  # One pass scales the products, frees PSUM and finds the maximum.
+        nisa.tensor_scalar_reduce(
+            dst=scores, data=products, op0=nl.multiply, operand0=problem.logits.scale,
+            reduce_op=nl.maximum, reduce_res=peak,
+        )  # fmt: skip
+    else:
+        problem.logits.compute(scores, products, queries.group.batch, queries.group.head, tile.rows, piece)
+        problem.hide(scores, queries, step.keys, tile, piece, HIDDEN_SCORE)
+        nisa.tensor_reduce(dst=peak, op=nl.maximum, data=scores, axis=(1,))
+
+
+def _weigh(step: ForwardStep, slot: int) -> None:
+    """P = exp(S - max) with its row sums, then dropout."""
+    if slot == 0:
+        step.sums = sbuf_tile(step.neg_max.shape)
+        if len(step.tiles) < step.sums.shape[1] or step.tiles[-1].rows.size() < TILE:
+            nisa.memset(dst=step.sums, value=0.0, engine=nisa.engine.gpsimd)
+    if slot < len(step.tiles):
+        tile, dropout = step.tiles[slot], step.problem.dropout
+        rows = slice(0, tile.rows.size())
+        weights = sbuf_tile(step.scores[slot].shape, step.problem.dtype)
+        nisa.activation(
+            dst=weights, op=nl.exp, data=step.scores[slot], bias=step.neg_max[rows, tile.index],
+            reduce_op=nl.add, reduce_res=step.sums[rows, tile.index], reduce_cmd=nisa.reduce_cmd.reset_reduce,
+        )  # fmt: skip
+        if dropout != None:
+            dropout.apply(weights, weights, step.problem.noise(step.output.queries, step.keys, tile, tile.keys))
+        step.weights.append(weights)
+    if slot == SLOTS - 1:
+        step.output.softmax.add(step.sums, step.shrink)
+
+
+def _transpose(step: ForwardStep, slot: int) -> None:
+    """P^T. V is fetched meanwhile, and no earlier, as it stays in SBUF until the last stage is through with it."""
+    if slot < len(step.tiles):
+        if step.weighted == None:
+            step.weighted = start_weighted_sum(step.tiles, step.problem.dtype)
+            step.values.load(step.problem.dtype, step.transposer)
+        step.weighted.take_weights(step.tiles[slot], step.weights[slot], step.transposer)
+
+
+def _multiply(step: ForwardStep, slot: int) -> None:
+    """P V, with features on the partitions."""
+    if step.weighted != None:
+        step.weighted.add_quarter(slot, step.values.tiles, step.keys.span)
+
+
+def _accumulate(step: ForwardStep, slot: int) -> None:
+    """O = O * shrink + P V, and after the group's last section, the results."""
+    if slot == 0 and step.weighted != None:
+        step.output.take(step.weighted)
+    if slot == 1:
+        is_last = step.keys.span.end == step.output.queries.group.keys.end
+        if step.weighted != None:
+            step.output.add(step.weighted, step.shrink, is_last)
+        if is_last:
+            step.output.store()
 
 
 def _forward_routes(config: FlashConfig) -> tuple[Route, ...]:
-    """Vector is busy with the maxima and Scalar with exp. Transposing P is shared out so that they finish together."""
-    if config.transposes_by_dma():
-        return Route.DMA, Route.DMA, Route.SCALAR
-    if nisa.get_nc_version() == nisa.nc_version.gen2:  # They share one port to PSUM, and Scalar copies faster.
+    """Vector is busy with the maxima and Scalar with exp. P^T is shared out so that all finish together."""
+    generation = nisa.get_nc_version()
+    if generation == nisa.nc_version.gen2:  # The two share one port to PSUM, and Scalar copies faster.
         return (Route.SCALAR,)
-    return Route.SCALAR, Route.VECTOR, Route.SCALAR
+    if config.transposes_by_dma():  # On trn2, DMA alone would be the slowest engine.
+        return (Route.DMA,) * 7 + (Route.SCALAR,) if generation == nisa.nc_version.gen3 else (Route.DMA,)
+    if generation == nisa.nc_version.gen3:
+        return (Route.VECTOR, Route.SCALAR) * 3 + (Route.VECTOR,)
+    return Route.VECTOR, Route.SCALAR, Route.VECTOR
 
 
 def _forward_footprint(problem: Problem) -> Footprint:
     size, sizes = bytes_of(problem.dtype), problem.sizes
     q_chunks, v_chunks = ceil_div(sizes.head_size, TILE), ceil_div(sizes.value_size, TILE)
-    # Scores of five tiles, P of one, P^T of two groups, K of two sections, V of three and one before its transpose.
-    per_key = 5 * 4 + size * (1 + 2 * GROUP_TILES + 2 * q_chunks + 4 * v_chunks) + problem.bytes_per_key()
+    # Scores of six tiles, P of three, P^T of two groups, K of two sections, V of two and one before its transpose.
+    per_key = 6 * 4 + size * (3 + 2 * GROUP_TILES + 2 * q_chunks + 3 * v_chunks) + problem.bytes_per_key()
     plain = problem.logits.only_scales() and not problem.tags.given()
     return Footprint(
         fixed=0 if plain else 4 * 4 * SCORE_PIECE,
+        groups_in_flight=5,
         per_key=per_key,
         per_query_tile=TILE * size * q_chunks + 4 * sizes.value_size + 48,
     )

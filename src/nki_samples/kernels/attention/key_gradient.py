@@ -28,16 +28,17 @@ class Section(nl.NKIObject):
     keys: Keys
     v: list[nl.NkiTensor]
     results: KeyGradients
+    transposer: Transposer
     k_by_key: list[nl.NkiTensor] = None  # type: ignore[assignment]
     dk: GradientSum = None  # type: ignore[assignment]
     dv: GradientSum = None  # type: ignore[assignment]
 
-    def open(self, transposer: Transposer) -> None:
+    def open(self) -> None:
         """Start the sums, or take them up where the last visit left them."""
         span, results, sizes = self.visit.keys, self.results, self.results.problem.sizes
         self.k_by_key = []
         for chunk in self.keys.k:
-            self.k_by_key.append(transposer.transposed(chunk))
+            self.k_by_key.append(self.transposer.transposed(chunk))
         if self.visit.is_first:
             self.dk = zero_gradient(sizes.head_size, span)
             self.dv = zero_gradient(sizes.value_size, span)

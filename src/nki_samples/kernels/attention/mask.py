@@ -88,7 +88,8 @@ def checked_band(
     assert isinstance(q_offset, int), f"q_offset is {q_offset}; it must be an int"
     limits = [(-1, 0 if causal else -1)]
     if sliding_window != None and sliding_window != -1:
-        assert isinstance(sliding_window, int) and sliding_window > 0, (
+        # True is refused too: before July 2025, mixed_precision stood in this place.
+        assert isinstance(sliding_window, int) and not isinstance(sliding_window, bool) and sliding_window > 0, (
             f"sliding_window is {sliding_window}; it must be a positive int, or -1 for none"
         )
         limits.append((sliding_window - 1, 0))

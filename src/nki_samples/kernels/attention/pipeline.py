@@ -1,35 +1,40 @@
-"""A software pipeline of three stages, so that the Tensor, Vector and Scalar Engines all have work at once.
+"""A software pipeline, so that the Tensor, Vector and Scalar Engines all have work at once.
 
-A step is one group against one section. Each of its stages waits on another engine, so three steps are in flight,
-one in each stage, and they take turns in slots of a quarter of a stage. PSUM is too small for longer turns.
+A step is one group against one section. It goes through stages, each of which waits on another engine, and each
+stage runs in four slots. In every turn all stages run one slot, each a fixed number of turns behind the first. So a
+result is ready by the time that it is needed, and no PSUM bank is held while its instruction waits.
 """
 
 from dataclasses import dataclass
 
 import nki.language as nl
 
-from .plan import GROUP_TILES
+SLOTS = 4
 
 
 @dataclass
 class Pipeline(nl.NKIObject):
-    """Its steps have the methods `multiply(slot)`, `weigh(slot)` and `accumulate(slot)`, which run in that order."""
-
-    weighing: nl.NKIObject | None = None
-    accumulating: nl.NKIObject | None = None
+    stages: tuple
+    """Pairs of a function of (step, slot) and its lag in turns, by increasing lag."""
+    steps: list[nl.NKIObject | None]
+    """Those in flight, the latest last."""
 
     def push(self, step: nl.NKIObject | None) -> None:
-        """Start a step, and move the two before it on by a stage."""
-        for slot in range(GROUP_TILES):
-            if step != None:
-                step.multiply(slot)
-            if self.weighing != None:
-                self.weighing.weigh(slot)
-            if self.accumulating != None:
-                self.accumulating.accumulate(slot)
-        self.accumulating = self.weighing
-        self.weighing = step
+        """Start a step, and run four turns."""
+        self.steps.append(step)
+        for turn in range(SLOTS * (len(self.steps) - 1), SLOTS * len(self.steps)):
+            for stage in self.stages:
+                run, lag = stage
+                if turn >= lag and self.steps[(turn - lag) // SLOTS] != None:
+                    run(self.steps[(turn - lag) // SLOTS], (turn - lag) % SLOTS)
+        if SLOTS * (len(self.steps) - 1) >= self.stages[-1][1]:
+            self.steps = self.steps[1:]
 
     def drain(self) -> None:
-        self.push(None)
-        self.push(None)
+        for _ in range(0, self.stages[-1][1], SLOTS):
+            self.push(None)
+
+
+def quarter(count: int, slot: int) -> range:
+    """A slot's share of `count` pieces of work."""
+    return range(count * slot // SLOTS, count * (slot + 1) // SLOTS)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, ceil_div
+from ..tiles import BANK, TILE, Span, ceil_div, round_up
 from .config import FlashConfig
 from .mask import Band
 from .sizes import Sizes
@@ -18,6 +18,9 @@ GROUP_TILES = BANK // TILE
 
 _SCRATCH_BYTES = 12 * 1024
 """Of each SBUF partition, for small tiles and for the compiler."""
+
+_WORTHWHILE_TILES = 48
+"""Sections give way until a block has about this many query tiles, so that loading one pays off."""
 
 
 @dataclass
@@ -59,6 +62,8 @@ class Footprint(nl.NKIObject):
     fixed: int
     per_key: int
     per_query_tile: int
+    groups_in_flight: int
+    """In the pipeline. At the start of a block, they may all be left from the block before."""
 
 
 def make_plan(sizes: Sizes, band: Band, config: FlashConfig, footprint: Footprint) -> Plan:
@@ -67,9 +72,12 @@ def make_plan(sizes: Sizes, band: Band, config: FlashConfig, footprint: Footprin
     if keys.size() == 0:  # Every row is hidden, but each group still needs a step that stores its result.
         keys = Span(0, 1)
     room = nl.tile_size.sbuf_fmax_bytes - _SCRATCH_BYTES - footprint.fixed
-    section_size = _section_size(min(config.seq_tile_size, room * 2 // 3 // footprint.per_key), keys.size())
-    # Two groups of the block before are still in the pipeline when a block starts.
-    fitting_tiles = (room - section_size * footprint.per_key) // footprint.per_query_tile - 2 * GROUP_TILES
+    for_keys = max(room // 2, room - _WORTHWHILE_TILES * footprint.per_query_tile)
+    section_size = _section_size(min(config.seq_tile_size, for_keys // footprint.per_key), keys.size())
+    room -= section_size * footprint.per_key
+    fitting_tiles = room // footprint.per_query_tile - footprint.groups_in_flight * GROUP_TILES
+    if fitting_tiles < GROUP_TILES:  # Large heads: smaller groups, so that those in flight still fit.
+        fitting_tiles = min(GROUP_TILES, room // footprint.per_query_tile // (footprint.groups_in_flight + 1))
     block_tiles = max(1, min(config.attn_core_tile_size, fitting_tiles))
 
     # Whole KV heads go to one core each. If their number is odd, the cores share the first by its queries.
@@ -84,10 +92,12 @@ def make_plan(sizes: Sizes, band: Band, config: FlashConfig, footprint: Footprin
 
 
 def _section_size(limit: int, keys: int) -> int:
-    """At most `limit`, in whole banks or whole chunks where the limit allows."""
+    """At most `limit`. The sections are as even as whole PSUM banks, or else whole chunks, allow."""
     if keys <= limit or limit < TILE:
         return min(keys, limit)
-    return limit - limit % (BANK if limit >= BANK else TILE)
+    unit = BANK if limit >= BANK else TILE
+    count = ceil_div(keys, limit - limit % unit)
+    return round_up(ceil_div(keys, count), unit)
 
 
 def _plan_head(plan: Plan, head: Visit, sizes: Sizes, band: Band, sections: list[Span], block_tiles: int) -> None:

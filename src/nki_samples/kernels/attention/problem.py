@@ -11,6 +11,7 @@ from .logits import Logits
 from .mask import HIDDEN_SCORE, Band, KeyTags, Tags, hide_by_tags
 from .plan import Group, Visit
 from .sizes import Sizes, check_float, check_tensor
+from .stencil import Stencils
 
 
 @dataclass
@@ -115,18 +116,29 @@ def checked_sinks(sizes: Sizes, sinks: nl.NkiTensor | None) -> nl.NkiTensor | No
     return sinks
 
 
+def load(dst: nl.NkiTensor, src: nl.NkiTensor) -> None:
+    """A DMA with descriptors from the hardware generator where it can, as GpSimd writes those of the stores."""
+    by_hardware = nisa.get_nc_version() != nisa.nc_version.gen2 and dst.dtype == src.dtype
+    nisa.dma_copy(dst=dst, src=src, dge_mode=nisa.dge_mode.hwdge if by_hardware else nisa.dge_mode.unknown)
+
+
 def load_features(matrix: nl.NkiTensor, tokens: Span, dtype: str) -> list[nl.NkiTensor]:
     """Columns of a [features, tokens] matrix, as one tile for every 128 features."""
     tiles = []
     for features in Span(0, matrix.shape[0]).split(TILE):
         tile = sbuf_tile((features.size(), tokens.size()), dtype)
-        nisa.dma_copy(dst=tile, src=matrix[features.whole(), tokens.whole()])
+        load(tile, matrix[features.whole(), tokens.whole()])
         tiles.append(tile)
     return tiles
 
 
 def dot_products(
-    of_rows: list[nl.NkiTensor], of_keys: list[nl.NkiTensor], tile: QueryTile, piece: Span, section: Span
+    of_rows: list[nl.NkiTensor],
+    of_keys: list[nl.NkiTensor],
+    tile: QueryTile,
+    piece: Span,
+    section: Span,
+    stencils: Stencils | None = None,
 ) -> nl.NkiTensor:
     """[rows, piece] in PSUM: each row's vector times each key's, both given by `load_features`."""
     products = psum_tile((tile.rows.size(), piece.size()))
@@ -139,6 +151,8 @@ def dot_products(
                 moving=of_keys[chunk][:, bank.within(section)],
                 accumulate=chunk > 0,
             )
+        if stencils != None:
+            stencils.hide(products[:, bank.within(piece)], tile.rows, bank)
     return products
 
 

@@ -10,7 +10,7 @@ from ..transpose import Transposer, copy_on_scalar_engine
 from .gradient_sum import GradientSum, zero_gradient
 from .mask import LOWEST_SCORE
 from .plan import Group
-from .problem import Problem, Queries, load_features, tile_columns
+from .problem import Problem, Queries, load, load_features, tile_columns
 from .sizes import Sizes, check_dtype_of_q, check_float, check_tensor
 
 
@@ -86,7 +86,7 @@ def start_query_gradient(
 def _load_by_row(tensor: nl.NkiTensor, group: Group) -> nl.NkiTensor:
     stored = tensor[group.batch, group.head, :, tile_columns(group)]
     tile = sbuf_tile(stored.shape)
-    nisa.dma_copy(dst=tile, src=stored)
+    load(tile, stored)
     return tile
 
 

@@ -19,40 +19,51 @@ class RunningOutput(nl.NKIObject):
     o: nl.NkiTensor
     lse: nl.NkiTensor | None
     softmax: OnlineSoftmax
-    totals: list[nl.NkiTensor | None]
-    """For each tile that has seen a key, its unnormalised output, [rows, Dv] in fp32."""
+    by_feature: list[nl.NkiTensor]
+    """The latest P V on its way here, as [features, rows]."""
+    total: nl.NkiTensor = None
+    """The unnormalised output, [128, tiles, Dv] in fp32. None until the group has seen a key."""
 
     def tile_count(self) -> int:
-        return len(self.totals)
+        return ceil_div(self.queries.group.rows.size(), TILE)
+
+    def take(self, weighted: WeightedSum) -> None:
+        """Bring P V to SBUF. It is summed with features on the partitions, but has to be rescaled row by row."""
+        self.by_feature = []
+        for total in weighted.sums:
+            self.by_feature.append(sbuf_tile(total.shape))
+            copy_on_scalar_engine(self.by_feature[-1], total)
 
     def add(self, weighted: WeightedSum, shrink: nl.NkiTensor, is_last: bool) -> None:
         """total = total * shrink + P V."""
-        fresh = _by_query(weighted, self.problem.sizes.value_size)
-        for at in range(len(weighted.tiles)):
-            tile = weighted.tiles[at]
-            part, total = fresh[0 : tile.rows.size(), at, :], self.totals[tile.index]
-            if total != None:
-                factor = shrink[0 : tile.rows.size(), tile.index]
-                nisa.scalar_tensor_tensor(
-                    dst=total, data=total, op0=nl.multiply, operand0=factor, op1=nl.add, operand1=part
-                )
-            elif is_last:
-                self.totals[tile.index] = part  # It is normalised straight from PSUM.
-            else:
-                self.totals[tile.index] = sbuf_tile(part.shape)
-                copy_on_scalar_engine(self.totals[tile.index], part)
+        fresh, is_first = (
+            _by_query(self.by_feature, weighted)[:, :, 0 : self.problem.sizes.value_size],
+            self.total == None,
+        )
+        if is_first and is_last and len(weighted.tiles) == self.tile_count():
+            self.total = fresh  # It is normalised straight from PSUM.
+            return
+        if is_first:
+            self._start_at_zero()
+        for run in chunk_runs(weighted.rows.size()):
+            tiles = nl.ds(weighted.tiles[run.first].index, run.count)
+            total = self.total[0 : run.size, tiles, :]
+            if not is_first:
+                _scale_rows(total, total, shrink[0 : run.size, tiles])
+            nisa.tensor_tensor(dst=total, data1=total, data2=fresh[0 : run.size, run.chunks(), :], op=nl.add)
+
+    def _start_at_zero(self) -> None:
+        self.total = sbuf_tile((TILE, self.tile_count(), self.problem.sizes.value_size))
+        nisa.memset(dst=self.total, value=0.0, engine=nisa.engine.gpsimd)
 
     def store(self) -> None:
         problem, group = self.problem, self.queries.group
+        if self.total == None:
+            self._start_at_zero()
         normaliser = self.softmax.normaliser(problem.kept_share())
         for run in chunk_runs(group.rows.size()):
             result = sbuf_tile((run.size, run.count, problem.sizes.value_size), self.o.dtype)
-            for at in range(run.count):
-                total, factor = self.totals[run.first + at], normaliser[0 : run.size, run.first + at]
-                if total == None:
-                    nisa.memset(dst=result[:, at, :], value=0.0)
-                else:
-                    nisa.tensor_scalar(dst=result[:, at, :], data=total, op0=nl.multiply, operand0=factor)
+            _scale_rows(result, self.total[0 : run.size, run.chunks(), :], normaliser[0 : run.size, run.chunks()])
             rows = self.o[group.batch, group.head, run.elements(group.rows.start), :]
             nisa.dma_copy(dst=rows.reshape_dim(0, (run.count, run.size)).permute((1, 0, 2)), src=result)
         if self.lse != None:
@@ -67,20 +78,25 @@ def start_output(problem: Problem, queries: Queries, o: nl.NkiTensor, lse: nl.Nk
     tiles, softmax, sink = ceil_div(queries.group.rows.size(), TILE), OnlineSoftmax(), problem.load_sink(queries.group)
     if sink != None:
         softmax.start_from_sink(sink, tiles)
-    return RunningOutput(problem, queries, o, lse, softmax, [None] * tiles)
+    return RunningOutput(problem, queries, o, lse, softmax, [])
 
 
-def _by_query(weighted: WeightedSum, value_size: int) -> nl.NkiTensor:
-    """P V as [128, tiles, Dv] in PSUM. It is summed with features on the partitions, but rescaled row by row."""
-    by_query = psum_tile((TILE, len(weighted.tiles), len(weighted.sums) * TILE))
-    for chunk in range(len(weighted.sums)):
-        by_feature = sbuf_tile(weighted.sums[chunk].shape)
-        copy_on_scalar_engine(by_feature, weighted.sums[chunk])
+def _scale_rows(dst: nl.NkiTensor, src: nl.NkiTensor, factors: nl.NkiTensor) -> None:
+    """dst[p, t, :] = src[p, t, :] * factors[p, t]. GpSimd has time to spare, but cannot reach PSUM."""
+    engine = nisa.engine.gpsimd if src.buffer == nl.sbuf else nisa.engine.vector
+    spread = factors.expand_dim(2).broadcast(2, src.shape[2])
+    nisa.tensor_tensor(dst=dst, data1=src, data2=spread, op=nl.multiply, engine=engine)
+
+
+def _by_query(by_feature: list[nl.NkiTensor], weighted: WeightedSum) -> nl.NkiTensor:
+    """The transpose, as [128, tiles, features] in PSUM."""
+    by_query = psum_tile((TILE, len(weighted.tiles), len(by_feature) * TILE))
+    for chunk in range(len(by_feature)):
         for at in range(len(weighted.tiles)):
             rows = weighted.tiles[at].rows
             nisa.nc_transpose(
-                dst=by_query[0 : rows.size(), at, nl.ds(chunk * TILE, by_feature.shape[0])],
-                data=by_feature[:, rows.within(weighted.rows)],
+                dst=by_query[0 : rows.size(), at, nl.ds(chunk * TILE, by_feature[chunk].shape[0])],
+                data=by_feature[chunk][:, rows.within(weighted.rows)],
                 engine=nisa.engine.tensor,
             )
-    return by_query[:, :, 0:value_size]
+    return by_query

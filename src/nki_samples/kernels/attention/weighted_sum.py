@@ -11,7 +11,7 @@ import nki.language as nl
 
 from ..tiles import TILE, Span, ceil_div, psum_tile
 from ..transpose import Transposer, chunked_tile
-from .plan import GROUP_TILES
+from .pipeline import quarter
 from .problem import QueryTile
 
 
@@ -29,14 +29,14 @@ class WeightedSum(nl.NKIObject):
         chunks = nl.ds((tile.keys.start - self.keys.start) // TILE, ceil_div(tile.keys.size(), TILE))
         transposer.transpose(self.weights[:, chunks, tile.rows.within(self.rows)], weights)
 
-    def add_quarter(self, quarter: int, vectors: list[nl.NkiTensor], section: Span) -> None:
+    def add_quarter(self, slot: int, vectors: list[nl.NkiTensor], section: Span) -> None:
         """Add a quarter of the keys. `vectors` holds the section's, as a `chunked_tile` for every 128 features."""
-        if quarter == 0:
+        if slot == 0:
             for features in vectors:
                 self.sums.append(psum_tile((features.shape[2], self.rows.size())))
         count = ceil_div(self.keys.size(), TILE)
         common = (self.tiles[-1].keys.start - self.keys.start) // TILE  # The sum starts where every tile has weights.
-        for turn in range(count * quarter // GROUP_TILES, count * (quarter + 1) // GROUP_TILES):
+        for turn in quarter(count, slot):
             chunk = (common + turn) % count
             start = self.keys.start + chunk * TILE
             height, columns = min(TILE, self.keys.end - start), self._rows_with(start).within(self.rows)
