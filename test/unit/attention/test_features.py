@@ -82,6 +82,13 @@ def test_scales_of_any_sign_and_scores_up_to_65536(launch, target, dtype, scale)
     check_both_passes(launch, replace(call, dy=call.dy.astype(dtype)), target)
 
 
+@pytest.mark.parametrize("scale", [1e-8, 1e-6, -1.0, 3.0])
+def test_a_hidden_key_of_any_size_never_outweighs_a_visible_one(launch, scale):
+    call = problem(100, 128, size=1, causal=True, scale=scale)
+    call.q[...], call.k[0, 0, 99] = 1, 1e36 * np.sign(scale)  # Only the last query sees this key.
+    assert_passed(call.judge_forward(forward(launch, call)))
+
+
 def test_visible_scores_of_minus_65536_outweigh_hidden_ones(launch):
     call = problem(200, size=1, causal=True, scale=1.0)
     keys = np.where(np.arange(200) < 100, -256, 256).reshape(call.k.shape).astype(call.k.dtype)

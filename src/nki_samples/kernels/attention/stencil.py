@@ -10,13 +10,16 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..tiles import TILE, Span, sbuf_tile
-from .mask import HIDDEN_SCORE, Band
+from .mask import Band
 
 _STENCILS_KEPT = 8
 """Edges repeat along the diagonal, so a few stencils serve a whole kernel."""
 
+_HUGE = 1.6e38
+"""Half of the largest fp32 value: it outweighs any smaller product, and their sum stays finite."""
+
 SMALLEST_SCALE = 1e-7
-"""Below this, no finite product scales to the score of a hidden key."""
+"""Below this, _HUGE no longer scales to the score of a hidden key."""
 
 
 @dataclass
@@ -27,7 +30,7 @@ class Stencils(nl.NKIObject):
     identity: nl.NkiTensor = None
 
     def hide(self, products: nl.NkiTensor, rows: Span, keys: Span) -> None:
-        """Continue the sum in `products`, [rows, keys] in one PSUM bank, so that hidden keys scale to HIDDEN_SCORE."""
+        """Continue the sum in `products`, [rows, keys] in one PSUM bank, so that hidden keys scale to below -1e30."""
         for edge in self.band.edges(rows, keys):
             if self.identity == None:
                 self.identity = sbuf_tile((TILE, TILE), nl.bfloat16)
@@ -46,7 +49,7 @@ class Stencils(nl.NKIObject):
             return self.kept[name]
         stencil = sbuf_tile((rows.size(), edge.size()), nl.bfloat16)
         nisa.memset(dst=stencil, value=0.0)
-        self.band.hide(stencil, rows, edge, HIDDEN_SCORE / self.scale)
+        self.band.hide(stencil, rows, edge, -_HUGE / max(1.0, abs(self.scale)) * (1 if self.scale > 0 else -1))
         if len(self.kept) < _STENCILS_KEPT:
             self.kept[name] = stencil
         return stencil
