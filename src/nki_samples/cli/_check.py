@@ -12,6 +12,7 @@ import typer
 from .. import emulator
 from .._catalogue import Case, Entry, Workload, find_entry
 from ..emulator._context import watch
+from ..emulator._replay import find_device
 from ..oracles import Verdict
 from ._options import FAILED, Cores, Json, reported_errors, resolve_launch, with_workload
 from ._progress import progress
@@ -56,12 +57,12 @@ class Outcome:
             )
 
 
-def _outcome(entry: Entry, case: Case, target: str, lnc: int) -> Outcome:
+def _outcome(entry: Entry, case: Case, target: str, lnc: int, device: str) -> Outcome:
     with progress(f"Tracing {entry.name} for {target}"):
         profile = emulator.profile(entry.kernel, target, lnc)(*case.args, **case.kwargs)
     total = sum(profile.instructions.values())
     with watch() as issued, progress(f"Running {entry.name} for {target}", lambda: issued() / total):
-        results = emulator.simulate(entry.kernel, target, lnc, strict=True)(*case.args, **case.kwargs)
+        results = emulator.simulate(entry.kernel, target, lnc, strict=True, device=device)(*case.args, **case.kwargs)
     with progress(f"Judging {entry.name} by the float64 oracle"):
         return Outcome(case, profile, case.judge(results))
 
@@ -78,17 +79,20 @@ def check(
         ),
     ] = None,
     lnc: Cores = None,
+    device: Annotated[str, typer.Option(help="Where the arithmetic runs: cpu, or cuda for an NVIDIA GPU.")] = "cpu",
     as_json: Json = False,
 ) -> None:
     """Run kernels on the emulator, compare them with their float64 oracles, and model their time."""
     launches = [resolve_launch(target, lnc) for target in targets] if targets else [resolve_launch(None, lnc)]
     outcomes = []
     with reported_errors():
+        if device != "cpu":
+            find_device(device)
         for entry in [find_entry(name) for name in kernels]:
             with progress(f"Preparing the inputs of {entry.name}"):
                 case = entry.case(workload)
             for target, cores in launches:
-                outcomes.append(_outcome(entry, case, target, cores))
+                outcomes.append(_outcome(entry, case, target, cores, device))
                 if not as_json:
                     outcomes[-1].show()
     if as_json:

@@ -34,7 +34,7 @@ def reported_errors() -> Iterator[None]:
     """A kernel's own assert, or a request that makes no sense, is a wrong call; a broken rule is a failed check."""
     try:
         yield
-    except (WorkloadError, AssertionError, NotEmulatedError) as error:
+    except (WorkloadError, AssertionError, NotEmulatedError, MemoryError) as error:
         stop(error)
     except KernelError as error:
         stop(error, FAILED)

@@ -110,6 +110,9 @@ class Arguments:
             memory = Memory.holding(value.astype(STORED_AS[dtype], copy=False))
         return NkiTensor(layout, Storage(layout.extent, self._site, name), memory)
 
+    def tensor_for(self, array: Any) -> NkiTensor:
+        return self._tensors[id(array)][1]
+
     def holds(self, storage: Storage) -> bool:
         return any(tensor._storage is storage for _, tensor in self._tensors.values())
 

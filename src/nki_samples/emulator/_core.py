@@ -37,6 +37,8 @@ class Core:
         self.launch, self.rank, self.chip = launch, rank, launch.chip
         self.trace = Trace(rank)
         self.executor = Executor(self) if launch.arithmetic else None
+        self.recorder: Callable[[Core, Op, list[NkiTensor], Any], None] | None = None
+        """In a trace that a GPU will replay, it gets what the executor would."""
         self.decisions: list[tuple[int, Site]] = []
         """The outcome and the place of each run-time branch; both cores must agree."""
         self._open_loops: dict[Any, tuple[float, int, int]] = {}
@@ -147,6 +149,8 @@ class Core:
         adds_to = _psum.track(self, op, storages) if op.psum_reads or op.psum_writes else False
         if self.executor is not None:
             self.executor.run(op, tensors, adds_to)
+        elif self.recorder is not None:
+            self.recorder(self, op, tensors, adds_to)
         elif op.rendezvous is not None:
             self.meet(op, None)
         return position

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from . import _replay
 from ._core import NeedsValues
-from ._errors import NotEmulatedError
 from ._hardware import find_chip, find_cores
 from ._launch import Launch
 from ._private import PrivateCopy, sdk_is_loaded
@@ -58,16 +58,30 @@ def simulate(
         target: "trn1", "trn2" or "trn3". By default NEURON_PLATFORM_TARGET_OVERRIDE, else trn2.
         lnc: 1 or 2 cores. By default the kernel's brackets, else NEURON_LOGICAL_NC_CONFIG, else 1.
         strict: raise KernelError where a KernelHazard would be warned.
-        device: where the arithmetic runs.
+        device: where the arithmetic runs: "cpu", or "cuda" for an NVIDIA GPU (see docs/gpu.md).
     """
-    if device != "cpu":
-        raise NotEmulatedError(f"device is {device!r}, but the emulator runs only on 'cpu'")
     launcher = _Launcher(kernel, target, lnc, strict)
+    if str(device) != "cpu":
+        return _on_gpu(launcher, _replay.find_device(device))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         launch = launcher.new_launch(arithmetic=True)
         results = launch.run(*launcher.call(args, kwargs), deliver=True)
         if _recorders.get():
+            launcher.recorded(launch)
+        return results
+
+    return run
+
+
+def _on_gpu(launcher: _Launcher, device: Any) -> Callable[..., Any]:
+    from ._replay._launching import replay  # It imports PyTorch.
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        results = replay(launcher, device, args, kwargs)
+        if _recorders.get():  # A plan keeps no trace, so the timing model needs one of its own.
+            launch = launcher.new_launch(arithmetic=False)
+            launch.run(*launcher.call(args, kwargs), deliver=False)
             launcher.recorded(launch)
         return results
 

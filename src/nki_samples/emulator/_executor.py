@@ -14,7 +14,7 @@ import numpy as np
 
 from ._arrays import Arrays
 from ._errors import calling_site, locate, refusal
-from ._hardware import QUADRANT, TENSOR
+from ._hardware import GPSIMD_GROUP, QUADRANT, TENSOR
 from ._indirect import Addresses
 from ._layout import SHARED_HBM
 from ._op import Form, Op, Operand, Read
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from ._core import Core
 
 _JUNK_VALUES = (np.float32(np.nan), np.float32(3e38), np.float32(-3e38), np.float32(1))
-_GPSIMD_GROUP = 16
 
 Mask = np.ndarray | None
 
@@ -125,7 +124,7 @@ class Executor:
         index_memory = tensors[operand.index.slot]._memory
         if index_memory.undefined(operand.index.layout) is not None:
             raise refusal("M7", f"the run-time index of {operand} is undefined; write it before {op.name} uses it")
-        group = QUADRANT if TENSOR in op.cycles else _GPSIMD_GROUP
+        group = QUADRANT if TENSOR in op.cycles else GPSIMD_GROUP
         index = index_memory.view(operand.index.layout)
         if self._is_contended(operand):
             if tensors[operand.slot]._storage.written:

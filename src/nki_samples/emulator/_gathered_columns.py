@@ -6,11 +6,9 @@ from typing import Any
 
 from ._dtypes import FP8, HALF_FLOATS, INTEGERS
 from ._errors import not_emulated, refusal
-from ._hardware import GPSIMD, QUADRANT, SCALAR, TENSOR
+from ._hardware import GPSIMD, GPSIMD_GROUP, QUADRANT, SCALAR, TENSOR
 from ._layout import PSUM, SBUF
 from ._op import Op, Operand
-
-_GPSIMD_GROUP = 16
 
 # Besides dst, the operands that may be such a view. From the notes on tensor indirection in nki/api/nki/isa.
 _SOURCES = {
@@ -35,7 +33,7 @@ def check_gathered_columns(op: Op, arguments: dict[str, Any]) -> None:
             continue
         if op.name not in _SOURCES or name not in ("dst", *_SOURCES[op.name]):
             raise refusal("M10", f"{name} of {op.name} cannot be an .indirect() view; tensor_copy it to a tile first")
-        _check_offsets(name, view, QUADRANT if TENSOR in op.cycles else _GPSIMD_GROUP)
+        _check_offsets(name, view, QUADRANT if TENSOR in op.cycles else GPSIMD_GROUP)
         _check_start(name, view, arguments[_SOURCES[op.name][0]])
         if op.name == "tensor_copy" and list(op.cycles) == [GPSIMD]:
             raise refusal("M10", f"{name} is an .indirect() view, which GpSimd cannot copy; use engine.vector")

@@ -19,7 +19,7 @@ class Addresses:
         self.layout, self.memory = layout, memory
         offsets, self.valid = element_offsets(layout, index, group)
         if not skip and not self.valid.all():
-            worst = np.broadcast_to(_steps(layout, index, group), layout.shape)[~self.valid][0]
+            worst = np.broadcast_to(index_steps(layout, index, group), layout.shape)[~self.valid][0]
             raise refusal(
                 "M10",
                 f"the run-time index {worst} takes {layout} outside its tensor, whose indexed dimension has "
@@ -59,7 +59,7 @@ def element_offsets(layout: Layout, index: np.ndarray, group: int = 1) -> tuple[
     """Where in its row each element of a view with a run-time index lies, and whether that is inside the tensor."""
     assert layout.indirection is not None
     kind, stride, bound = layout.indirection
-    steps = _steps(layout, index.astype(np.int64), group)
+    steps = index_steps(layout, index.astype(np.int64), group)
     offsets = layout.start_byte // layout.itemsize + steps * stride
     for axis in range(1 if layout.on_chip or kind == "vector" else 0, len(layout.shape)):
         offsets = offsets + _along(axis, layout) * layout.strides[axis]
@@ -73,7 +73,7 @@ def _along(axis: int, layout: Layout) -> np.ndarray:
     return np.arange(layout.shape[axis], dtype=np.int64).reshape(-1, *[1] * (len(layout.shape) - axis - 1))
 
 
-def _steps(layout: Layout, index: np.ndarray, group: int) -> np.ndarray:
+def index_steps(layout: Layout, index: np.ndarray, group: int) -> np.ndarray:
     """The index that applies to each element, ready to broadcast."""
     assert layout.indirection is not None
     index = index.reshape(index.shape[0], -1)

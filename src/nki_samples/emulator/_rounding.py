@@ -7,7 +7,7 @@ import numpy as np
 from ._dtypes import STORED_AS
 
 _BFLOAT16, _FLOAT32 = STORED_AS["bfloat16"], STORED_AS["float32"]
-_TFLOAT32_DROPPED_BITS = 13
+TFLOAT32_DROPPED_BITS = 13
 
 
 def widen(values: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ def narrow(values: np.ndarray, dtype: str) -> np.ndarray:
     """
     target = STORED_AS[dtype]
     if dtype == "tfloat32":
-        return _round_mantissa(widen(values), _TFLOAT32_DROPPED_BITS)
+        return _round_mantissa(widen(values), TFLOAT32_DROPPED_BITS)
     if values.dtype == target or target.kind == "b":
         return values
     if target.kind not in "iu":

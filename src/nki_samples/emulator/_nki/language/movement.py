@@ -129,6 +129,8 @@ def device_print(print_prefix: str, tensor: NkiTensor) -> None:
     if tensor.buffer is PSUM or tensor.is_indirect():
         raise refusal("M5", f"tensor is {tensor._layout}, but only plain views of SBUF or HBM print; copy it first")
     layout, memory = tensor._layout, tensor._memory
+    if current_core().recorder is not None:
+        raise not_emulated("on a GPU, device_print (use device='cpu' to see the values)")
     if current_core().executor is not None and not memory.valueless:
         with np.errstate(invalid="ignore"):
             values = memory.view(layout).astype(np.int64 if layout.is_integer else np.float32)

@@ -1,0 +1,178 @@
+"""What a caller sees: arguments and results, the cache of plans, and errors."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import nki.isa as nisa
+import nki.language as nl
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import nki_samples.torch as ops
+from nki_samples import emulator
+from nki_samples.cli import app
+from nki_samples.emulator._replay import _launching
+from nki_samples.emulator._replay._workspace import Workspace
+
+from support.instructions import floats, refused
+from support.replay import assert_agrees, latest, needs_gpu, replayed, torch
+
+FACTOR = 2.0
+
+
+def scaled(x, shift=0.0):
+    out, tile = nl.ndarray(x.shape, x.dtype, nl.shared_hbm), nl.load(x)
+    nisa.tensor_scalar(tile, tile, nl.multiply, FACTOR, op1=nl.add, operand1=shift)
+    nisa.dma_copy(out, tile)
+    return out
+
+
+def test_a_plan_is_reused_only_for_the_same_shapes_and_constants(device, monkeypatch):
+    x, y = floats(4, 8), floats(8, 4, seed=1).T
+    first, plan = replayed(scaled, x), latest()
+    assert_agrees(replayed(scaled, y), 2 * y)
+    assert latest() is plan
+    assert_agrees(first, 2 * x)
+    assert_agrees(replayed(scaled, x, shift=1.0), 2 * x + 1)
+    assert_agrees(replayed(scaled, x[:3]), 2 * x[:3])
+    assert_agrees(replayed(scaled, x.astype(np.float16)), 2 * x.astype(np.float16))
+    monkeypatch.setitem(globals(), "FACTOR", 3.0)
+    assert_agrees(replayed(scaled, x), 3 * x)
+
+
+def test_the_cache_is_bounded_and_a_plan_survives_a_larger_workspace(device, monkeypatch):
+    monkeypatch.setattr(_launching, "MOST_PLANS", 3)
+    for width in range(1, 6):
+        replayed(scaled, floats(2, width))
+    assert len(_launching.plans) == 3
+    latest().workspace.reserve(len(latest().workspace.memory) + (64 << 20))
+    assert_agrees(replayed(scaled, floats(2, 5, seed=1)), 2 * floats(2, 5, seed=1))
+
+
+def overwrite(target, source):
+    nisa.dma_copy(target, nl.load(scaled(source)))
+    return {"view": scaled(source)[:, 1::2], "number": 7}
+
+
+def test_arguments_are_written_back_and_one_passed_twice_is_one_tensor(device):
+    x, y = floats(4, 8), floats(4, 8, seed=1)
+    results = replayed(overwrite, y, x)
+    assert_agrees([y, results["view"]], [2 * x, 2 * x[:, 1::2]])
+    assert results["number"] == 7
+    assert_agrees(replayed(overwrite, y, y)["view"], 8 * x[:, 1::2])
+    x.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        replayed(overwrite, x, y)
+
+
+def test_tensors_come_back_where_they_were(device):
+    for home in {device, torch.device("cpu")}:
+        x = torch.randn(8, 4, dtype=torch.float64, device=home).T
+        with torch.inference_mode():
+            result = replayed(scaled, x)
+        assert result.device == x.device and torch.equal(result, 2 * x.float())
+        target = torch.zeros(4, 8, dtype=torch.bfloat16, device=home)
+        view = replayed(overwrite, target, x.bfloat16())["view"]
+        assert torch.equal(target, 2 * x.bfloat16()) and torch.equal(view, target[:, 1::2])
+
+
+def test_threads_take_turns(device):
+    inputs = [floats(16, 8 + seed % 2, seed=seed) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_agrees(list(pool.map(lambda x: replayed(scaled, x), inputs)), [2 * x for x in inputs])
+
+
+def test_each_launch_is_recorded(device):
+    with emulator.record() as profiles:
+        replayed(scaled, floats(4, 8)), replayed(scaled, floats(4, 8))
+    assert [each.latency_us for each in profiles] == [emulator.profile(scaled)(floats(4, 8)).latency_us] * 2
+
+
+def half_loaded(x):
+    out, tile = nl.ndarray(x.shape, x.dtype, nl.shared_hbm), nl.ndarray(x.shape, x.dtype)
+    nisa.dma_copy(tile[:, 0:4], x[:, 0:4])
+    nisa.dma_copy(out, tile)
+    return out
+
+
+def test_unwritten_memory_is_reported_at_every_call_and_reads_as_nan(device):
+    with refused("N9", "reads undefined values"):
+        replayed(half_loaded, floats(4, 8))
+    for _ in range(2):
+        replayed(scaled, floats(128, 64))
+        with pytest.warns(emulator.KernelHazard, match="reads undefined values"):
+            result = replayed(half_loaded, floats(4, 8), strict=False)
+        assert np.isnan(result[:, 4:]).all() and np.array_equal(result[:, :4], floats(4, 8)[:, :4])
+
+
+def stores_one_half_twice(x):
+    out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
+    for _ in range(2):
+        nisa.dma_copy(out[:, 0:4], x[:, 0:4])
+    return out
+
+
+def counted(x):
+    count = nisa.register_alloc()
+    nisa.register_load(count, nl.load(x))
+    nl.fori_loop(0, count, lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "argument", "error", "words"),
+    [
+        (stores_one_half_twice, floats(4, 8), emulator.KernelError, "partly unwritten"),
+        (scaled, floats(129, 8), emulator.KernelError, "partitions"),
+        (scaled, np.zeros((4, 8)), emulator.KernelError, "float64"),
+        (scaled, emulator.Spec((4, 8), "float32"), TypeError, "no values"),
+        (counted, np.ones((1, 1), np.int32), emulator.NotEmulatedError, "register decides.*device='cpu'"),
+        (lambda x: nl.device_print("x", x), floats(4, 8), emulator.NotEmulatedError, "device_print"),
+    ],
+)
+def test_what_cannot_run_is_an_error(device, kernel, argument, error, words):
+    with pytest.raises(error, match=words):
+        replayed(kernel, argument)
+
+
+def test_a_launch_that_does_not_fit_says_what_it_needs(device, monkeypatch):
+    def full(workspace, size):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Workspace, "reserve", full)
+    with pytest.raises(MemoryError, match=r"scaled needs .* GiB"):
+        replayed(scaled, floats(4, 8))
+
+
+def test_a_missing_gpu_or_pytorch_is_named(monkeypatch):
+    with pytest.raises(emulator.NotEmulatedError, match="only on 'cpu', 'cuda'"):
+        emulator.simulate(scaled, device="tpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    outcome = CliRunner().invoke(app, ["check", "flash_fwd", "--device", "cuda"])
+    assert outcome.exit_code == 2 and "needs an NVIDIA GPU" in outcome.output
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(emulator.NotEmulatedError, match="needs PyTorch"):
+        emulator.simulate(scaled, device="cuda")
+
+
+def test_the_check_command_replays(device, monkeypatch):
+    monkeypatch.setattr("nki_samples.cli._check.find_device", lambda name: device)
+    _launching.plans.clear()
+    outcome = CliRunner().invoke(app, ["check", "flash_fwd", "--seq", "200", "--device", "cuda"])
+    assert outcome.exit_code == 0 and "PASS" in outcome.output and len(_launching.plans) == 1
+
+
+@needs_gpu
+def test_the_operators_train_on_cuda_tensors():
+    def loss_and_gradients(library, dtype):
+        torch.manual_seed(0)
+        x, weight = (torch.randn(shape, device="cuda").to(dtype).requires_grad_() for shape in ((2, 4, 300, 64), 64))
+        y = library.rms_norm(x, (64,), weight, 1e-6)
+        y = library.scaled_dot_product_attention(y, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True)
+        loss = library.cross_entropy(y.flatten(0, 2), torch.randint(64, (2400,), device="cuda"))
+        return loss, *torch.autograd.grad(loss, (x, weight))
+
+    expected = loss_and_gradients(torch.nn.functional, torch.float64)
+    for _ in range(2):
+        for got, wanted in zip(loss_and_gradients(ops, torch.float32), expected, strict=True):
+            assert got.is_cuda and (got - wanted).abs().max() < 1e-4 * wanted.abs().max()
