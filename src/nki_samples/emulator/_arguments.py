@@ -45,7 +45,8 @@ def from_torch(tensor: Any) -> np.ndarray:
     name = dtype_name(tensor.dtype)
     if name not in STORED_AS:
         return tensor.numpy()
-    return tensor.reshape(-1).view(torch.uint8).numpy().view(STORED_AS[name]).reshape(tensor.shape)
+    flat = tensor.as_strided((tensor.numel(),), (1,))  # One element counts as contiguous whatever its stride.
+    return flat.view(torch.uint8).numpy().view(STORED_AS[name]).reshape(tensor.shape)
 
 
 def to_torch(array: np.ndarray) -> Any:
