@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from nki_samples._catalogue import CATALOGUE
+from nki_samples._copying.operators import SAMPLES
 from nki_samples._lint import lint_paths
 
 from support.copying import copy
@@ -33,23 +34,28 @@ def test_a_copy_stands_alone_and_passes_the_linter(folder, name):
     assert lint_paths([folder / f"{name}.py"]) == []
 
 
-def test_every_copy_passes_its_own_test(folder):
-    """The first kernel is copied into a package too, where the test imports it by another route."""
-    copy(next(iter(CATALOGUE)), folder / "model", "--test")
-    (folder / "model/__init__.py").touch()
+def passed_in(folder, *options):
+    """How many tests pytest runs there, all of which must pass."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("NEURON_", "PYTEST_"))}
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-pnki_samples_pytest",
-        "--import-mode=importlib",
-        "-k",
-        "not float32",
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-pnki_samples_pytest", *options]
     done = subprocess.run(
         command, cwd=folder, env=env | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(rf"\b{len(CATALOGUE) + 1} passed", done.stdout), done.stdout
+    return int(re.search(r"(\d+) passed", done.stdout)[1])
+
+
+def test_every_copy_passes_its_own_test(folder):
+    """The first kernel is copied into a package too, where the test imports it by another route."""
+    copy(next(iter(CATALOGUE)), folder / "model", "--test")
+    (folder / "model/__init__.py").touch()
+    assert passed_in(folder, "--import-mode=importlib", "-k", "not float32") == len(CATALOGUE) + 1
+
+
+@pytest.mark.slow
+def test_the_whole_catalogue_fits_one_file_with_its_binding(tmp_path):
+    pytest.importorskip("torch")
+    copy(*CATALOGUE, tmp_path, "--name", "everything", "--torch", "--test")
+    (tmp_path / "__init__.py").touch()
+    assert lint_paths([tmp_path / "everything.py"]) == []
+    assert passed_in(tmp_path) == 2 * len(CATALOGUE) + len(SAMPLES)

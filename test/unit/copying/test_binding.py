@@ -16,6 +16,8 @@ from support.copying import copy, load
 torch = pytest.importorskip("torch")
 ops = pytest.importorskip("nki_samples.torch")
 
+NOT_COPIED = {"register", "patch_model", "context_parallel_attention", "gather_sequence", "shard_sequence"}
+
 
 @pytest.fixture
 def bind(tmp_path, monkeypatch):
@@ -49,7 +51,7 @@ def test_every_operator_of_the_package_works_in_the_copy_of_its_kernels(bind):
                 check_operator(getattr(binding, operator))
                 checked.add(operator)
     assert checked == set(SAMPLES) & set(ops.__all__)
-    assert set(ops.__all__) - checked == {"register", "context_parallel_attention", "gather_sequence", "shard_sequence"}
+    assert set(ops.__all__) - checked <= NOT_COPIED, "give the new operator a sample call in _copying/operators.py"
 
 
 def test_it_brings_the_backward_kernel_and_leaves_the_package_s_operator_alone(bind):
