@@ -2,6 +2,7 @@
 
     python benchmarks/layers.py [--lnc 2] [--library NKI_LIBRARY_CHECKOUT] [KERNEL...]
 
+Each core gets one sequence of 8,192 tokens, or 2,048 rows of logits.
 With a checkout of aws-neuron/nki-library, its RoPEs and cross entropy run on the same model. The exit status is 1 if a
 kernel is over 1.25 times its bound, moves bytes that it need not, or is slower than the library's.
 """
@@ -27,7 +28,7 @@ from nki_samples.emulator._hardware import DMA_ENGINES, PARTITIONS, SCALAR, TRN2
 
 MOST_OVER_BOUND, MOST_EXTRA_BYTES = 1.25, 1.02
 LLAMA = Workload(heads=32, kv_heads=8, seq=8192, head_size=128, width=4096)
-VOCABULARY = {"rows": 2048, "width": 128_256}
+VOCABULARY: dict[str, Any] = {"seq": 2048, "width": 128_256}
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def against_bounds(works: list[Work], lnc: int) -> bool:
     print("|---|---|--:|--:|--:|--:|--:|")
     met = True
     for work in works:
-        workload = replace(LLAMA, **work.changes)
+        workload = replace(LLAMA, batch=lnc, **work.changes)
         case, profile = CATALOGUE[work.kernel].case(workload, shapes_only=True), ours(work.kernel, workload, lnc)
         dma_us, engine_us, moved = bounds(work, case.args, lnc)
         ratio, traffic = profile.latency_us / max(dma_us, engine_us), profile.hbm_bytes / moved
@@ -113,7 +114,7 @@ def library_calls(folder: Path, lnc: int) -> Iterator[tuple[str, Workload, Any, 
     small = replace(LLAMA, heads=12, kv_heads=4, seq=512)
     yield "rope_fwd", small, library.load("core/embeddings/rope.py").RoPE, (x, half, half), [{"lnc_shard": lnc == 2}]
 
-    losses, workload = library.load("experimental/loss/cross_entropy.py"), replace(LLAMA, **VOCABULARY)  # type: ignore[arg-type]
+    losses, workload = library.load("experimental/loss/cross_entropy.py"), replace(LLAMA, **VOCABULARY)
     logits, target, lse = Spec((2048, 128_256), "bfloat16"), Spec((2048,), "int32"), Spec((2048,), "bfloat16")
     settings = [{"positions_per_batch": 128, "chunk_size": size} for size in (8016, 16_032, 32_064)]
     yield "cross_entropy_fwd", workload, losses.cross_entropy_forward, (logits, target), settings

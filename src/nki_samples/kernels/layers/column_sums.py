@@ -2,7 +2,7 @@
 
 The Tensor Engine sums over partitions by multiplying with a column of ones. Here that column is the c-th of a matrix
 of zeros for the c-th *chunk* of 512 columns, so chunk c lands on partition c and one PSUM bank takes a whole *band* of
-128 chunks. The total of a single band stays in SBUF; those of several bands wait in HBM.
+128 chunks. A single band adds up in its bank until the end. Several take turns there, and their totals wait in HBM.
 """
 
 from dataclasses import dataclass
@@ -28,25 +28,27 @@ class ColumnSums(nl.NKIObject):
         for chunk in columns.split(self.chunk):
             number, place = divmod((chunk.start - self.bands[0].start) // self.chunk, TILE)
             shape = self.totals[number].shape
-            if place == 0:
+            starts = self.bank == None
+            if starts:
                 self.bank = psum_tile(shape)
             first = self.selector.shape[1] // 2 - place
             one_hot = self.selector[0 : tile.shape[0], first : first + shape[0]]
             nisa.nc_matmul(
                 dst=self.bank[:, 0 : chunk.size()], stationary=one_hot, moving=tile[:, chunk.within(columns)],
-                is_stationary_onezero=True, accumulate=place > 0,
+                is_stationary_onezero=True, accumulate=not starts,
             )  # fmt: skip
-            if chunk.end == self.bands[number].end:
-                total = self._total(number)
-                nisa.tensor_tensor(dst=total, data1=total, data2=self.bank, op=nl.add)
-                if len(self.bands) > 1:
-                    nisa.dma_copy(dst=self.totals[number], src=total)
+            if len(self.bands) > 1 and chunk.end == self.bands[number].end:
+                nisa.dma_copy(dst=self.totals[number], src=self._total(number))
 
     def _total(self, number: int) -> nl.NkiTensor:
-        if len(self.bands) == 1:
-            return self.totals[0]
-        total = sbuf_tile(self.totals[number].shape)
-        nisa.dma_copy(dst=total, src=self.totals[number])
+        """A band's total in SBUF, with what the bank holds added to it."""
+        total = self.totals[number]
+        if len(self.bands) > 1:
+            total = sbuf_tile(total.shape)
+            nisa.dma_copy(dst=total, src=self.totals[number])
+        if self.bank != None:
+            nisa.tensor_tensor(dst=total, data1=total, data2=self.bank, op=nl.add)
+            self.bank = None
         return total
 
     def store(self, vector: nl.NkiTensor, adds_cores: bool) -> None:

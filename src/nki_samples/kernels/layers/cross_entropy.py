@@ -142,6 +142,7 @@ def cross_entropy_bwd(
         if plan.stores_row_values():
             share, at_target = sbuf_tile(weight.shape), sbuf_tile(weight.shape, dlogits.dtype)
             nisa.activation(dst=share, op=nl.exp, data=labels.neg_logit, scale=-1.0, bias=neg_max)
+            nisa.tensor_scalar(dst=share, data=share, op0=nl.minimum, operand0=1.0)  # An ignored row's may be inf.
             wanted = 1.0 - label_smoothing + label_smoothing / classes
             nisa.tensor_scalar(
                 dst=share, data=share, op0=nl.multiply, operand0=inverse, op1=nl.subtract, operand1=wanted

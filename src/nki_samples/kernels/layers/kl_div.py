@@ -19,6 +19,9 @@ from .rows import load_piece, plan_rows, store_piece
 _LOG_FLOOR = 1e-19
 """Added to a target before its logarithm, which the Scalar Engine has only from 2**-64. It rounds away above 1e-11."""
 
+_SUM_LAG = 2
+"""By how many pieces the sums follow the logarithms, so that Scalar never waits for Vector and GpSimd between them."""
+
 
 @nki.jit
 def kl_div_fwd(
@@ -48,25 +51,29 @@ def kl_div_fwd(
     scale = _reduction_scale(reduction, target.shape)
     plan = plan_rows(target.shape, 4 * BANK, tile_width)  # Two pieces take turns in PSUM.
     loss = new_result(target.shape if reduction == "none" else (1,))
-    total = None if reduction == "none" else start_column_sums(Span(0, 1), 1, nl.float32)
-    floor = sbuf_tile((TILE, 1))
+    floor, row_totals = sbuf_tile((TILE, 1)), sbuf_tile((TILE, 1))
     nisa.memset(dst=floor, value=_LOG_FLOOR)
+    nisa.memset(dst=row_totals, value=0.0)
 
     for rows in plan.tiles:
-        sums = plan.partials(rows)
-        for piece in plan.pieces:
-            y, t = load_piece(log_probs, rows, piece), load_piece(target, rows, piece)
-            terms = _divergence_terms(y, t, log_target, floor[0 : rows.size(), :])
-            if total == None:
-                store_piece(loss, rows, piece, terms)
-            else:
-                sum_on_scalar_engine(sums[:, piece.index], nl.copy, terms)
-        if total != None:
-            row_sums = sbuf_tile((rows.size(), 1))
+        sums, terms = plan.partials(rows), []
+        for turn in range(len(plan.pieces) + _SUM_LAG):
+            if turn < len(plan.pieces):
+                y, t = load_piece(log_probs, rows, plan.pieces[turn]), load_piece(target, rows, plan.pieces[turn])
+                terms.append(_divergence_terms(y, t, log_target, floor[0 : rows.size(), :]))
+            done = turn - _SUM_LAG
+            if done >= 0 and reduction == "none":
+                store_piece(loss, rows, plan.pieces[done], terms[done])
+            elif done >= 0:
+                sum_on_scalar_engine(sums[:, done], nl.copy, terms[done])
+        if reduction != "none":
+            row_sums, totals = sbuf_tile((rows.size(), 1)), row_totals[0 : rows.size(), :]
             nisa.tensor_reduce(dst=row_sums, op=nl.add, data=sums, axis=(1,))
-            nisa.tensor_scalar(dst=row_sums, data=row_sums, op0=nl.multiply, operand0=scale)
-            total.add(Span(0, 1), row_sums)
-    if total != None:
+            nisa.tensor_scalar(dst=totals, data=row_sums, op0=nl.multiply, operand0=scale, op1=nl.add, operand1=totals)
+
+    if reduction != "none":
+        total = start_column_sums(Span(0, 1), 1, nl.float32)
+        total.add(Span(0, 1), row_totals)
         total.store(loss, True)
     return loss
 

@@ -2,11 +2,14 @@
 
     for each tile of 128 rows (rows.py)
         for each piece     its mean, then its squared deviations      Vector, then Scalar
+        rstd                                                          GpSimd
         for each piece     centre, scale, shift and store             Scalar, then Vector, then GpSimd
 
 The variance is built from deviations, never from mean(x^2) - mean^2, so a large mean does not cancel. x stays in SBUF
 between the passes and the parameters throughout, as far as they fit. The backward pass is in normalisation.py.
 """
+
+from dataclasses import dataclass
 
 import nki
 import nki.isa as nisa
@@ -16,7 +19,7 @@ from ..tiles import BANK, Span, sbuf_tile
 from .arguments import new_result, require_floats, require_row_values
 from .engines import spare_engine, staged_in_psum, sum_on_scalar_engine
 from .normalisation import Parameter, checked_parameter, norm_gradients, reciprocal_deviation, require_eps
-from .rows import Piece, RowPlan, RowReader, plan_rows, store_piece
+from .rows import RowPlan, RowReader, plan_rows, store_piece
 
 
 @nki.jit
@@ -42,20 +45,22 @@ def layer_norm_fwd(
     require_eps(eps)
     count, width = x.shape
     y, saved_mean, saved_rstd = new_result(x.shape, x.dtype), new_result((count,)), new_result((count,))
-    plan = plan_rows(x.shape, 4 * BANK, tile_width)  # Two pieces take turns in PSUM.
+    plan = plan_rows(x.shape, 4096, tile_width)
     keeps_x = plan.reserve(x.dtype)
     gain, shift = checked_parameter("weight", weight, width, plan), checked_parameter("bias", bias, width, plan)
+    # Each stage waits on another engine. If three tiles fit, each is in a different stage, and none waits.
+    lag = 1 if plan.reserve(x.dtype) and plan.reserve(x.dtype) else 0
 
-    for rows in plan.tiles:
-        inputs = plan.reader(x, rows, keeps_x)
-        mean, squares = _mean_and_squares(plan, rows, inputs, width)
-        rstd, neg_mean = reciprocal_deviation(squares, width, eps), sbuf_tile(mean.shape)
-        nisa.tensor_scalar(dst=neg_mean, data=mean, op0=nl.multiply, operand0=-1.0)
-        plan.store_row_values(saved_mean, rows, mean)
-        plan.store_row_values(saved_rstd, rows, rstd)
-        for piece in plan.pieces:
-            centred = staged_in_psum(inputs.read(piece), 1.0, neg_mean)
-            store_piece(y, rows, piece, _scaled_and_shifted(centred, rstd, gain, shift, rows, piece, y.dtype))
+    steps, turns = [], len(plan.tiles)
+    for turn in range(turns + 2 * lag):
+        if turn < turns:
+            inputs = plan.reader(x, plan.tiles[turn], keeps_x)
+            neg_mean, squares = _neg_mean_and_squares(plan, plan.tiles[turn], inputs, width)
+            steps.append(LayerNormStep(plan.tiles[turn], inputs, neg_mean, squares))
+        if turn >= lag and turn < turns + lag:
+            steps[turn - lag].settle(plan, width, eps, saved_mean, saved_rstd)
+        if turn >= 2 * lag:
+            steps[turn - 2 * lag].finish(plan, gain, shift, y)
     return y, saved_mean, saved_rstd
 
 
@@ -84,46 +89,75 @@ def layer_norm_bwd(
     return norm_gradients(dy, x, weight, 0.0, mean, rstd, tile_width)
 
 
-def _mean_and_squares(plan: RowPlan, rows: Span, inputs: RowReader, width: int) -> tuple[nl.NkiTensor, nl.NkiTensor]:
-    """Each row's mean and its sum of squared deviations, from those of its pieces (Chan, Golub and LeVeque, 1979)."""
-    sums, neg_means, squares = plan.partials(rows), plan.partials(rows), plan.partials(rows)
+def _neg_mean_and_squares(
+    plan: RowPlan, rows: Span, inputs: RowReader, width: int
+) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    """Each row's negated mean and its sum of squared deviations, from those of its pieces."""
+    shares, neg_means, squares = plan.partials(rows), plan.partials(rows), plan.partials(rows)
+    size, last = plan.pieces[0].columns.size(), plan.pieces[len(plan.pieces) - 1]
     for piece in plan.pieces:
         tile, at = inputs.read(piece), piece.index
-        nisa.tensor_reduce(dst=sums[:, at], op=nl.add, data=tile, axis=(1,))
-        nisa.tensor_scalar(dst=neg_means[:, at], data=sums[:, at], op0=nl.multiply, operand0=-1.0 / tile.shape[1])
+        nisa.tensor_scalar_reduce(
+            dst=sbuf_tile(tile.shape), data=tile, op0=nl.multiply, operand0=-1.0 / tile.shape[1],
+            reduce_op=nl.add, reduce_res=neg_means[:, at],
+        )  # fmt: skip
         sum_on_scalar_engine(squares[:, at], nl.square, tile, neg_means[:, at])
-    mean = plan.reduced(sums, nl.add)
-    nisa.tensor_scalar(dst=mean, data=mean, op0=nl.multiply, operand0=1.0 / width)
+        if size < width:
+            nisa.tensor_scalar(
+                dst=shares[:, at], data=neg_means[:, at], op0=nl.multiply, operand0=tile.shape[1] / width
+            )
+    if size == width:
+        return neg_means, squares
+    neg_mean = plan.reduced(shares, nl.add)
 
     # A piece adds its size times the square of its mean's distance from the row's. Only the last has another size.
-    spread, last = plan.partials(rows), plan.pieces[len(plan.pieces) - 1]
-    nisa.activation(dst=spread, op=nl.square, data=neg_means, bias=mean)
-    size = plan.pieces[0].columns.size()
+    spread = plan.partials(rows)
+    nisa.activation(dst=spread, op=nl.square, data=neg_means, scale=-1.0, bias=neg_mean)
     if last.columns.size() < size:
         share = last.columns.size() / size
         nisa.tensor_scalar(dst=spread[:, last.index], data=spread[:, last.index], op0=nl.multiply, operand0=share)
     nisa.scalar_tensor_tensor(dst=squares, data=spread, op0=nl.multiply, operand0=size, op1=nl.add, operand1=squares)
-    return mean, plan.reduced(squares, nl.add)
+    return neg_mean, plan.reduced(squares, nl.add)
 
 
-def _scaled_and_shifted(
-    centred: nl.NkiTensor,
-    rstd: nl.NkiTensor,
-    gain: Parameter | None,
-    shift: Parameter | None,
-    rows: Span,
-    piece: Piece,
-    dtype: str,
-) -> nl.NkiTensor:
-    scaled = sbuf_tile(centred.shape, dtype if shift == None else nl.float32)
-    if gain == None:
-        nisa.tensor_scalar(dst=scaled, data=centred, op0=nl.multiply, operand0=rstd)
-    else:
-        nisa.scalar_tensor_tensor(
-            dst=scaled, data=centred, op0=nl.multiply, operand0=rstd, op1=nl.multiply, operand1=gain.read(rows, piece)
-        )
-    if shift == None:
-        return scaled
-    result = sbuf_tile(centred.shape, dtype)
-    nisa.tensor_tensor(dst=result, data1=scaled, data2=shift.read(rows, piece), op=nl.add, engine=spare_engine())
-    return result
+@dataclass
+class LayerNormStep(nl.NKIObject):
+    """A tile of rows whose statistics are known."""
+
+    rows: Span
+    x: RowReader
+    neg_mean: nl.NkiTensor
+    squares: nl.NkiTensor
+    rstd: nl.NkiTensor = None
+
+    def settle(self, plan: RowPlan, width: int, eps: float, saved_mean: nl.NkiTensor, saved_rstd: nl.NkiTensor) -> None:
+        self.rstd = reciprocal_deviation(self.squares, width, eps)
+        mean = sbuf_tile(self.neg_mean.shape)
+        nisa.activation(dst=mean, op=nl.copy, data=self.neg_mean, scale=-1.0)
+        plan.store_row_values(saved_mean, self.rows, mean)
+        plan.store_row_values(saved_rstd, self.rows, self.rstd)
+
+    def finish(self, plan: RowPlan, gain: Parameter | None, shift: Parameter | None, y: nl.NkiTensor) -> None:
+        for piece in plan.pieces:
+            x = self.x.read(piece)
+            weight = None if gain == None else gain.read(self.rows, piece)
+            bias = None if shift == None else shift.read(self.rows, piece)
+            result = sbuf_tile(x.shape, y.dtype)
+            for part in Span(0, x.shape[1]).split(4 * BANK):  # Two parts take turns in PSUM.
+                some = part.whole()
+                scaled = result[:, some] if bias == None else sbuf_tile((x.shape[0], part.size()))
+                self._scale(scaled, x[:, some], None if weight == None else weight[:, some])
+                if bias != None:
+                    nisa.tensor_tensor(
+                        dst=result[:, some], data1=scaled, data2=bias[:, some], op=nl.add, engine=spare_engine()
+                    )
+            store_piece(y, self.rows, piece, result)
+
+    def _scale(self, dst: nl.NkiTensor, x: nl.NkiTensor, weight: nl.NkiTensor | None) -> None:
+        if weight == None:
+            nisa.tensor_scalar(dst=dst, data=x, op0=nl.add, operand0=self.neg_mean, op1=nl.multiply, operand1=self.rstd)
+        else:
+            centred = staged_in_psum(x, 1.0, self.neg_mean)
+            nisa.scalar_tensor_tensor(
+                dst=dst, data=centred, op0=nl.multiply, operand0=self.rstd, op1=nl.multiply, operand1=weight
+            )

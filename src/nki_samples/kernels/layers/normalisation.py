@@ -93,18 +93,23 @@ def norm_gradients(
     if mean != None:
         dbias, bias_sums = new_result((width,)), start_column_sums(plan.columns, weight_sums.chunk, dy.dtype)
 
-    for rows in plan.tiles:
-        neg_mean = None
-        if mean != None:
-            neg_mean = load_row_values(mean, rows)
-            nisa.tensor_scalar(dst=neg_mean, data=neg_mean, op0=nl.multiply, operand0=-1.0)
-        step = NormGradientStep(
-            rows, plan.reader(x, rows, keeps_x), plan.reader(dy, rows, keeps_dy), gain, neg_mean,
-            load_row_values(rstd, rows), plan.partials(rows), plan.partials(rows), [],
-        )  # fmt: skip
-        for piece in plan.pieces:
-            step.gather(piece, keeps_m, weight_sums, bias_sums)
-        step.finish(plan, dx)
+    # The second pass follows a tile and a little behind the first, so that no engine waits for the row sums.
+    steps, per_tile = [], len(plan.pieces)
+    turns, lag = len(plan.tiles) * per_tile, per_tile + 3
+    for turn in range(turns + lag):
+        if turn < turns:
+            number, at = divmod(turn, per_tile)
+            if at == 0:
+                rows = plan.tiles[number]
+                step = NormGradientStep(
+                    rows, plan.reader(x, rows, keeps_x), plan.reader(dy, rows, keeps_dy), gain, _negated(mean, rows),
+                    load_row_values(rstd, rows), plan.partials(rows), plan.partials(rows), [],
+                )  # fmt: skip
+                steps.append(step)
+            steps[number].gather(plan.pieces[at], keeps_m, weight_sums, bias_sums)
+        if turn >= lag:
+            number, at = divmod(turn - lag, per_tile)
+            steps[number].finish(plan, plan.pieces[at], dx)
 
     weight_sums.store(dweight, not plan.splits_columns)
     if bias_sums != None:
@@ -125,6 +130,8 @@ class NormGradientStep(nl.NKIObject):
     m_sums: nl.NkiTensor
     mn_sums: nl.NkiTensor
     kept_m: list[nl.NkiTensor]
+    slope: nl.NkiTensor = None
+    intercept: nl.NkiTensor = None
 
     def gather(self, piece: Piece, keeps_m: bool, weight_sums: ColumnSums, bias_sums: ColumnSums | None) -> None:
         dy, centred = self.dy.read(piece), staged_in_psum(self.x.read(piece), 1.0, self.neg_mean)
@@ -150,23 +157,26 @@ class NormGradientStep(nl.NKIObject):
         )
         return product
 
-    def finish(self, plan: RowPlan, dx: nl.NkiTensor) -> None:
+    def finish(self, plan: RowPlan, piece: Piece, dx: nl.NkiTensor) -> None:
         """dx = m rstd + (x slope + intercept)."""
-        slope, intercept = self._times_rstd(plan.reduced(self.mn_sums, nl.add), -1.0 / dx.shape[1]), None
-        slope = self._times_rstd(slope, 1.0)
+        if piece.index == 0:
+            self._settle(plan, dx.shape[1])
+        m = self._m(piece)
+        result = sbuf_tile(m.shape, dx.dtype)
+        nisa.scalar_tensor_tensor(
+            dst=result, data=m, op0=nl.multiply, operand0=self.rstd,
+            op1=nl.add, operand1=staged_in_psum(self.x.read(piece), self.slope, self.intercept),
+        )  # fmt: skip
+        store_piece(dx, self.rows, piece, result)
+
+    def _settle(self, plan: RowPlan, width: int) -> None:
+        self.slope = self._times_rstd(self._times_rstd(plan.reduced(self.mn_sums, nl.add), -1.0 / width), 1.0)
         if self.neg_mean != None:
-            intercept = self._times_rstd(plan.reduced(self.m_sums, nl.add), -1.0 / dx.shape[1])
+            self.intercept = self._times_rstd(plan.reduced(self.m_sums, nl.add), -1.0 / width)
             nisa.tensor_scalar(
-                dst=intercept, data=self.neg_mean, op0=nl.multiply, operand0=slope, op1=nl.add, operand1=intercept
-            )
-        for piece in plan.pieces:
-            m = self._m(piece)
-            result = sbuf_tile(m.shape, dx.dtype)
-            nisa.scalar_tensor_tensor(
-                dst=result, data=m, op0=nl.multiply, operand0=self.rstd,
-                op1=nl.add, operand1=staged_in_psum(self.x.read(piece), slope, intercept),
+                dst=self.intercept, data=self.neg_mean, op0=nl.multiply, operand0=self.slope,
+                op1=nl.add, operand1=self.intercept,
             )  # fmt: skip
-            store_piece(dx, self.rows, piece, result)
 
     def _times_rstd(self, column: nl.NkiTensor, factor: float) -> nl.NkiTensor:
         product = sbuf_tile(column.shape)
@@ -180,6 +190,14 @@ class NormGradientStep(nl.NKIObject):
             return self.kept_m[piece.index]
         dy = self.dy.read(piece)
         return dy if self.gain == None else _weighted(dy, self.gain.read(self.rows, piece))
+
+
+def _negated(mean: nl.NkiTensor | None, rows: Span) -> nl.NkiTensor | None:
+    if mean == None:
+        return None
+    column = load_row_values(mean, rows)
+    nisa.tensor_scalar(dst=column, data=column, op0=nl.multiply, operand0=-1.0)
+    return column
 
 
 def _weighted(tile: nl.NkiTensor, weight: nl.NkiTensor) -> nl.NkiTensor:

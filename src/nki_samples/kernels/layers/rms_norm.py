@@ -54,27 +54,24 @@ def rms_norm_fwd(
     # Nothing else needs PSUM's eight banks, and from there a weight costs one cycle an element in any dtype.
     fits_psum = len(plan.pieces) == 1 or (len(plan.pieces) <= 8 and plan.pieces[0].columns.size() <= BANK)
     gain = checked_parameter("weight", weight, width, plan, offset, fits_psum)
+    rounds_first = casting_mode != "gemma" and x.dtype != nl.float32
+    # If two tiles fit, the next one's sum of squares runs while this one's rstd settles.
+    lag = 1 if plan.reserve(x.dtype) else 0
 
-    for rows in plan.tiles:
-        inputs, squares = plan.reader(x, rows, keeps_x), plan.partials(rows)
-        for piece in plan.pieces:
-            sum_on_scalar_engine(squares[:, piece.index], nl.square, inputs.read(piece))
-        rstd = reciprocal_deviation(plan.reduced(squares, nl.add), width, eps)
-        plan.store_row_values(saved_rstd, rows, rstd)
-
-        for piece in plan.pieces:
-            tile = inputs.read(piece)
-            result = sbuf_tile(tile.shape, y.dtype)
-            if gain != None and (casting_mode == "gemma" or x.dtype == nl.float32):
-                nisa.scalar_tensor_tensor(
-                    dst=result, data=tile, op0=nl.multiply, operand0=rstd,
-                    op1=nl.multiply, operand1=gain.read(rows, piece),
-                )  # fmt: skip
-            else:
-                nisa.tensor_scalar(dst=result, data=tile, op0=nl.multiply, operand0=rstd, engine=nisa.engine.vector)
-                if gain != None:
-                    nisa.tensor_tensor(dst=result, data1=result, data2=gain.read(rows, piece), op=nl.multiply)
-            store_piece(y, rows, piece, result)
+    readers, squares = [], []
+    for turn in range(len(plan.tiles) + lag):
+        if turn < len(plan.tiles):
+            readers.append(plan.reader(x, plan.tiles[turn], keeps_x))
+            squares.append(plan.partials(plan.tiles[turn]))
+            for piece in plan.pieces:
+                sum_on_scalar_engine(squares[turn][:, piece.index], nl.square, readers[turn].read(piece))
+        if turn >= lag:
+            rows = plan.tiles[turn - lag]
+            rstd = reciprocal_deviation(plan.reduced(squares[turn - lag], nl.add), width, eps)
+            plan.store_row_values(saved_rstd, rows, rstd)
+            for piece in plan.pieces:
+                weights = None if gain == None else gain.read(rows, piece)
+                store_piece(y, rows, piece, _rms_scaled(readers[turn - lag].read(piece), rstd, weights, rounds_first))
     return y, saved_rstd
 
 
@@ -100,3 +97,14 @@ def rms_norm_bwd(
     """
     dx, dweight, _dbias = norm_gradients(dy, x, weight, offset, None, rstd, tile_width)
     return dx, dweight
+
+
+def _rms_scaled(x: nl.NkiTensor, rstd: nl.NkiTensor, weight: nl.NkiTensor | None, rounds_first: bool) -> nl.NkiTensor:
+    y = sbuf_tile(x.shape, x.dtype)
+    if weight == None or rounds_first:
+        nisa.tensor_scalar(dst=y, data=x, op0=nl.multiply, operand0=rstd, engine=nisa.engine.vector)
+        if weight != None:
+            nisa.tensor_tensor(dst=y, data1=y, data2=weight, op=nl.multiply)
+    else:
+        nisa.scalar_tensor_tensor(dst=y, data=x, op0=nl.multiply, operand0=rstd, op1=nl.multiply, operand1=weight)
+    return y

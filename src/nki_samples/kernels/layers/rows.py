@@ -54,6 +54,8 @@ class RowPlan(nl.NKIObject):
 
     def reduced(self, partials: nl.NkiTensor, op: object) -> nl.NkiTensor:
         """One value for each whole row, the same on both cores."""
+        if len(self.pieces) == 1 and not self.splits_columns:
+            return partials
         column = sbuf_tile((partials.shape[0], 1))
         nisa.tensor_reduce(dst=column, op=op, data=partials, axis=(1,))
         if self.splits_columns:
