@@ -58,6 +58,11 @@ def test_layer_norm_of_rows_far_from_zero(launch, tile_width):
     assert_accurate(y, oracles.layer_norm(x)[0], oracles.layer_norm(x, work=f32)[0])
 
 
+@pytest.mark.parametrize(("width", "lnc"), [(1000, 1), (9000, 1), (9000, 2)])
+def test_layer_norm_of_a_constant_row_is_exactly_zero(launch, width, lnc):
+    assert not launch(layers.layer_norm_fwd, "trn2", lnc)(np.full((2, width), 3.3, f32))[0].any()
+
+
 @pytest.mark.parametrize("lnc", [1, 2])
 def test_a_weights_gradient_is_summed_in_float32(launch, lnc):
     """In bfloat16, a sum of ones stops at 256."""

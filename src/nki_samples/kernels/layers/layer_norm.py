@@ -19,7 +19,7 @@ from ..tiles import BANK, Span, sbuf_tile
 from .arguments import new_result, require_floats, require_row_values
 from .engines import spare_engine, staged_in_psum, sum_on_scalar_engine
 from .normalisation import Parameter, checked_parameter, norm_gradients, reciprocal_deviation, require_eps
-from .rows import RowPlan, RowReader, plan_rows, store_piece
+from .rows import Piece, RowPlan, RowReader, load_piece, plan_rows, store_piece
 
 
 @nki.jit
@@ -93,22 +93,24 @@ def _neg_mean_and_squares(
     plan: RowPlan, rows: Span, inputs: RowReader, width: int
 ) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     """Each row's negated mean and its sum of squared deviations, from those of its pieces."""
-    shares, neg_means, squares = plan.partials(rows), plan.partials(rows), plan.partials(rows)
-    size, last = plan.pieces[0].columns.size(), plan.pieces[len(plan.pieces) - 1]
+    # Summing each element's distance from the first keeps a large mean accurate, and that of a constant row exact.
+    neg_first = sbuf_tile((rows.size(), 1))
+    first = load_piece(inputs.source, Span(0, rows.size()), Piece(0, Span(0, 1)))
+    nisa.activation(dst=neg_first, op=nl.copy, data=first, scale=-1.0)
+    sums, neg_means, squares = plan.partials(rows), plan.partials(rows), plan.partials(rows)
     for piece in plan.pieces:
         tile, at = inputs.read(piece), piece.index
         nisa.tensor_scalar_reduce(
-            dst=sbuf_tile(tile.shape), data=tile, op0=nl.multiply, operand0=-1.0 / tile.shape[1],
-            reduce_op=nl.add, reduce_res=neg_means[:, at],
+            dst=sbuf_tile(tile.shape), data=tile, op0=nl.add, operand0=neg_first,
+            reduce_op=nl.add, reduce_res=sums[:, at],
         )  # fmt: skip
+        nisa.activation(dst=neg_means[:, at], op=nl.copy, data=sums[:, at], scale=-1.0 / tile.shape[1], bias=neg_first)
         sum_on_scalar_engine(squares[:, at], nl.square, tile, neg_means[:, at])
-        if size < width:
-            nisa.tensor_scalar(
-                dst=shares[:, at], data=neg_means[:, at], op0=nl.multiply, operand0=tile.shape[1] / width
-            )
+    size, last = plan.pieces[0].columns.size(), plan.pieces[len(plan.pieces) - 1]
     if size == width:
         return neg_means, squares
-    neg_mean = plan.reduced(shares, nl.add)
+    neg_mean = sbuf_tile(neg_first.shape)
+    nisa.activation(dst=neg_mean, op=nl.copy, data=plan.reduced(sums, nl.add), scale=-1.0 / width, bias=neg_first)
 
     # A piece adds its size times the square of its mean's distance from the row's. Only the last has another size.
     spread = plan.partials(rows)
