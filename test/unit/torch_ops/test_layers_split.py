@@ -72,7 +72,7 @@ def test_no_launch_passes_the_cap_on_instructions(monkeypatch, name):
 
 @pytest.mark.slow
 def test_rms_norm_of_more_than_2_to_the_31_elements():
-    """It takes 14 GiB. A wrapped offset would leave the last rows as zero as all the others."""
+    """It takes about 17 GiB. A wrapped offset would leave the last rows as zero as all the others."""
     x, weight = torch.zeros(2**19 + 128, 4096, dtype=torch.bfloat16), torch.randn(4096).bfloat16()
     x[-200:] = torch.randn(200, 4096)
     y = ops.rms_norm(x, (4096,), weight, 1e-6)
