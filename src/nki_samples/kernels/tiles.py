@@ -40,6 +40,11 @@ class Span(nl.NKIObject):
         return pieces
 
 
+def spans(length: int, size: int) -> list[Span]:
+    """0 to length - 1 in pieces of `size`."""
+    return Span(0, length).split(size)
+
+
 @dataclass
 class ChunkRun(nl.NKIObject):
     """Consecutive chunks of one size, which a single instruction can handle as [count, size]."""

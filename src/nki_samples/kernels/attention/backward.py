@@ -33,7 +33,7 @@ from .plan import GROUP_TILES, Footprint, make_plan
 from .problem import Problem, QueryTile, checked_sinks, dot_products, load_features
 from .query_gradient import QueryGradient, checked_upstream, start_query_gradient
 from .sink_gradient import start_sink_gradient
-from .sizes import checked_sizes
+from .sizes import check_flag, checked_sizes
 from .weighted_sum import WeightedSum, start_weighted_sum
 
 GRADIENT_PIECE = BANK
@@ -88,6 +88,8 @@ def flash_attn_bwd(
     """
     config = checked_config(config)
     sizes = checked_sizes(q_ref, k_ref, v_ref, True, "_ref")
+    check_flag("mixed_precision", mixed_precision)
+    check_flag("return_dbias", return_dbias)
     assert use_causal_mask or sliding_window in (-1, None), (
         f"sliding_window is {sliding_window} but use_causal_mask is False; turn it on, or pass window=(left, right)"
     )
@@ -230,16 +232,18 @@ def _transpose_slopes(step: BackwardStep, slot: int) -> None:
 def _sum_for_keys(step: BackwardStep, slot: int) -> None:
     """dV and dK for a quarter of the keys."""
     section, group = step.section, step.rows.queries.group
-    if slot == 0 and group.number == section.visit.groups[0].number:
+    first, last = section.visit.groups[0], section.visit.groups[-1]
+    if slot == 0 and group.number == first.number:
         section.open()
     if step.weighted != None:
         pieces = step.weighted.keys.split(BANK)
-        for turn in quarter(2 * len(pieces), slot):
+        turns = quarter(2 * len(pieces), slot)
+        for turn in range(turns.start, turns.end):
             if turn % 2 == 0:
                 _sum_over_rows(step, section.dv, step.rows.dy_by_row, step.weights, pieces[turn // 2])
             else:
                 _sum_over_rows(step, section.dk, step.rows.q_by_row, step.slopes, pieces[turn // 2])
-    if slot == SLOTS - 1 and group.number == section.visit.groups[-1].number:
+    if slot == SLOTS - 1 and group.number == last.number:
         section.close()
 
 
@@ -252,7 +256,8 @@ def _sum_over_rows(
     while piece.size() > 0:
         lead = 0
         for at in range(len(step.tiles)):
-            if step.tiles[at].keys.start <= piece.start:
+            tile = step.tiles[at]
+            if tile.keys.start <= piece.start:
                 lead = at
         span = piece.common(step.tiles[lead].keys)
         for chunk in range(len(vectors)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, Span, psum_tile, sbuf_tile
+from ..tiles import TILE, Span, psum_tile, sbuf_tile, spans
 from .gradient_sum import store_zeros
 from .logits import bias_row
 from .plan import Group
@@ -48,9 +48,9 @@ class BiasGradient(nl.NKIObject):
         cores, matrix = nl.num_programs(0), self.dbias.flatten_dims(0, 2)
         if cores == 2:
             nisa.core_barrier(data=self.partial, cores=(0, 1))
-        row_tiles = Span(0, matrix.shape[0]).split(TILE)
+        row_tiles = spans(matrix.shape[0], TILE)
         for at in range(nl.program_id(0), len(row_tiles), cores):
-            for keys in Span(0, matrix.shape[1]).split(1024):
+            for keys in spans(matrix.shape[1], 1024):
                 rows, parts = row_tiles[at], []
                 for core in range(cores):
                     parts.append(sbuf_tile((rows.size(), keys.size())))

@@ -14,7 +14,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..tiles import TILE, Span, ceil_div, sbuf_tile
-from .sizes import check_tensor
+from .sizes import check_tensor, is_number
 
 _FEISTEL_ROUNDS = ((2531, 40503), (3253, 91771), (1847, 12979), (3709, 70141), (2203, 33577), (2917, 104729))
 """(multiplier, addend) for halves of 12 bits."""
@@ -117,10 +117,10 @@ def _head_salt(stream: int, batch: int, head: int) -> int:
 
 
 def checked_dropout(rate: float, seed: nl.NkiTensor | None, seed_name: str) -> Dropout | None:
-    assert isinstance(rate, (int, float)) and rate >= 0 and rate < 1, (
+    assert is_number(rate) and float(rate) >= 0.0 and float(rate) < 1.0, (
         f"dropout_p is {rate}; it must be at least 0 and below 1"
     )
-    if rate == 0:
+    if float(rate) == 0.0:
         return None
     assert seed != None, f"dropout_p is {rate} but {seed_name} is None; pass an int32 tensor of shape (1,)"
     check_tensor(seed_name, seed, (1,), "(1,)")

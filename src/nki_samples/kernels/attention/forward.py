@@ -34,7 +34,7 @@ from .problem import (
     dot_products,
 )
 from .running_output import RunningOutput, start_output
-from .sizes import checked_sizes
+from .sizes import check_flag, checked_sizes
 from .stencil import SMALLEST_SCALE, Stencils
 from .values import Values
 from .weighted_sum import WeightedSum, start_weighted_sum
@@ -95,6 +95,7 @@ def flash_fwd(
         row 128 * t + p at [p, t] and zeros past Sq. A row that sees no key has o = 0 and, without sinks, lse = -inf.
     """
     config = checked_config(config)
+    check_flag("mixed_precision", mixed_precision)
     sizes = checked_sizes(q, k, v, config.should_transpose_v)
     problem = Problem(
         sizes=sizes,
@@ -156,12 +157,12 @@ class ForwardStep(nl.NKIObject):
 
 def _score(step: ForwardStep, slot: int) -> None:
     """S = Q K^T, and the new row maxima."""
-    if slot == 0:  # A column for each piece, and one that stays at the floor.
-        step.peaks = sbuf_tile((TILE, step.output.tile_count(), ceil_div(step.keys.span.size(), SCORE_PIECE) + 1))
+    if slot == 0:  # A column for each bank of keys, and one that stays at the floor.
+        step.peaks = sbuf_tile((TILE, step.output.tile_count(), ceil_div(step.keys.span.size(), BANK) + 1))
         nisa.memset(dst=step.peaks, value=LOWEST_SCORE, engine=nisa.engine.gpsimd)
     if slot < len(step.tiles):
         tile = step.tiles[slot]
-        scores, pieces = sbuf_tile((tile.rows.size(), tile.keys.size())), tile.keys.split(SCORE_PIECE)
+        scores, pieces = sbuf_tile((tile.rows.size(), tile.keys.size())), _score_pieces(step, tile)
         for at in range(len(pieces)):
             peak = step.peaks[0 : tile.rows.size(), tile.index, at]
             _score_piece(step, scores[:, pieces[at].within(tile.keys)], peak, tile, pieces[at])
@@ -169,6 +170,15 @@ def _score(step: ForwardStep, slot: int) -> None:
     if slot == SLOTS - 1:
         step.shrink = step.output.softmax.raise_max(step.peaks)
         step.neg_max = step.output.softmax.neg_max
+
+
+def _score_pieces(step: ForwardStep, tile: QueryTile) -> list[Span]:
+    """Two banks at a time, except where a bank takes several matmuls: each such sum gets a PSUM tile of its own."""
+    pieces = []
+    for piece in tile.keys.split(SCORE_PIECE):
+        has_stencil = step.stencils != None and len(step.problem.band.edges(tile.rows, piece)) > 0
+        pieces.extend(piece.split(BANK if has_stencil or len(step.keys.k) > 1 else SCORE_PIECE))
+    return pieces
 
 
 def _score_piece(step: ForwardStep, scores: nl.NkiTensor, peak: nl.NkiTensor, tile: QueryTile, piece: Span) -> None:
@@ -189,7 +199,7 @@ def _weigh(step: ForwardStep, slot: int) -> None:
     """P = exp(S - max) with its row sums, then dropout."""
     if slot == 0:
         step.sums = sbuf_tile(step.neg_max.shape)
-        if len(step.tiles) < step.sums.shape[1] or step.tiles[-1].rows.size() < TILE:
+        if len(step.tiles) * TILE != step.output.queries.group.rows.size():  # Some rows will get no sum.
             nisa.memset(dst=step.sums, value=0.0, engine=nisa.engine.gpsimd)
     if slot < len(step.tiles):
         tile, dropout = step.tiles[slot], step.problem.dropout

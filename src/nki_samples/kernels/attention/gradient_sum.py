@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, Span, sbuf_tile
+from ..tiles import TILE, Span, sbuf_tile, spans
 
 
 @dataclass
@@ -29,7 +29,7 @@ class GradientSum(nl.NKIObject):
 
 def zero_gradient(features: int, tokens: Span) -> GradientSum:
     chunks = []
-    for span in Span(0, features).split(TILE):
+    for span in spans(features, TILE):
         chunks.append(sbuf_tile((span.size(), tokens.size())))
         nisa.memset(dst=chunks[-1], value=0.0, engine=nisa.engine.gpsimd)
     return GradientSum(tokens, chunks)
@@ -40,6 +40,6 @@ def store_zeros(matrix: nl.NkiTensor) -> None:
     height, width = min(TILE, matrix.shape[0]), min(1024, matrix.shape[1])
     zeros = sbuf_tile((height, width), matrix.dtype)
     nisa.memset(dst=zeros, value=0.0)
-    for rows in Span(0, matrix.shape[0]).split(height):
-        for columns in Span(0, matrix.shape[1]).split(width):
+    for rows in spans(matrix.shape[0], height):
+        for columns in spans(matrix.shape[1], width):
             nisa.dma_copy(dst=matrix[rows.whole(), columns.whole()], src=zeros[0 : rows.size(), 0 : columns.size()])

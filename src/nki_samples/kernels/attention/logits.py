@@ -8,7 +8,7 @@ import nki.language as nl
 
 from ..tiles import Span, sbuf_tile
 from .mask import HIDDEN_SCORE
-from .sizes import Sizes, check_float, check_rank_4
+from .sizes import Sizes, check_float, check_rank_4, is_number
 
 _FLOAT32_MAX = 3.4028234e38
 
@@ -57,7 +57,9 @@ def checked_logits(
         scale = 1.0 / math.sqrt(sizes.head_size)
     assert _is_finite(scale), f"softmax_scale is {scale}; it must be a finite number or None"
     if softcap != None:
-        assert _is_finite(softcap) and softcap > 0, f"softcap is {softcap}; it must be a positive number or None"
+        assert _is_finite(softcap) and float(softcap) > 0.0, (
+            f"softcap is {softcap}; it must be a positive number or None"
+        )
         softcap = float(softcap)
     if bias != None:
         layout = "(B or 1, H or 1, Sq or 1, Sk)"
@@ -72,4 +74,4 @@ def checked_logits(
 
 
 def _is_finite(value: float) -> bool:
-    return isinstance(value, (int, float)) and abs(value) <= _FLOAT32_MAX
+    return is_number(value) and abs(float(value)) <= _FLOAT32_MAX

@@ -10,7 +10,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..tiles import TILE, Span, ceil_div, chunk_runs, round_up, sbuf_tile
-from .sizes import Sizes, check_tensor
+from .sizes import Sizes, check_flag, check_tensor, is_int
 
 LOWEST_SCORE = -9.9999994e29
 """The fp32 value next above -1e30. A row's maximum starts here, so a score of -1e30 or less always weighs zero."""
@@ -84,22 +84,22 @@ def checked_band(
     q_offset: int,
 ) -> Band:
     """The keys that all of these options allow."""
-    assert causal in (True, False), f"use_causal_mask is {causal}; it must be True or False"
-    assert isinstance(q_offset, int), f"q_offset is {q_offset}; it must be an int"
+    check_flag("use_causal_mask", causal)
+    assert is_int(q_offset), f"q_offset is {q_offset}; it must be an int"
     limits = [(-1, 0 if causal else -1)]
     if sliding_window != None and sliding_window != -1:
         # True is refused too: before July 2025, mixed_precision stood in this place.
-        assert isinstance(sliding_window, int) and not isinstance(sliding_window, bool) and sliding_window > 0, (
+        assert is_int(sliding_window) and sliding_window > 0, (
             f"sliding_window is {sliding_window}; it must be a positive int, or -1 for none"
         )
         limits.append((sliding_window - 1, 0))
     if window != None:
         assert isinstance(window, tuple) and len(window) == 2, f"window is {window}; it must be a tuple (left, right)"
         for side in window:
-            assert isinstance(side, int) and side >= -1, f"window is {window}; each side must be 0 or more, or -1"
+            assert is_int(side) and side >= -1, f"window is {window}; each side must be 0 or more, or -1"
         limits.append(window)
     if max_segment_length != None:
-        assert isinstance(max_segment_length, int) and max_segment_length > 0, (
+        assert is_int(max_segment_length) and max_segment_length > 0, (
             f"max_segment_length is {max_segment_length}; it must be a positive int or None"
         )
         limits.append((max_segment_length - 1, max_segment_length - 1))

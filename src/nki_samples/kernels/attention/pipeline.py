@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
+from ..tiles import Span
+
 SLOTS = 4
 
 
@@ -28,13 +30,13 @@ class Pipeline(nl.NKIObject):
                 if turn >= lag and self.steps[(turn - lag) // SLOTS] != None:
                     run(self.steps[(turn - lag) // SLOTS], (turn - lag) % SLOTS)
         if SLOTS * (len(self.steps) - 1) >= self.stages[-1][1]:
-            self.steps = self.steps[1:]
+            self.steps = list(self.steps[1:])
 
     def drain(self) -> None:
         for _ in range(0, self.stages[-1][1], SLOTS):
             self.push(None)
 
 
-def quarter(count: int, slot: int) -> range:
+def quarter(count: int, slot: int) -> Span:
     """A slot's share of `count` pieces of work."""
-    return range(count * slot // SLOTS, count * (slot + 1) // SLOTS)
+    return Span(count * slot // SLOTS, count * (slot + 1) // SLOTS)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, ceil_div, round_up
+from ..tiles import BANK, TILE, Span, ceil_div, round_up, spans
 from .config import FlashConfig
 from .mask import Band
 from .sizes import Sizes
@@ -107,7 +107,7 @@ def _plan_head(plan: Plan, head: Visit, sizes: Sizes, band: Band, sections: list
     if head.shared:  # Smaller groups divide more evenly.
         tiles = max(1, min(tiles, ratio * ceil_div(sizes.q_len, TILE) // 8))
     groups = []
-    for rows in Span(0, sizes.q_len).split(tiles * TILE):
+    for rows in spans(sizes.q_len, tiles * TILE):
         visited = _sections_reached(band, rows, sections)
         for query_head in range(head.kv_head * ratio, (head.kv_head + 1) * ratio):
             groups.append(Group(-1, head.batch, query_head, rows, visited))
@@ -115,8 +115,9 @@ def _plan_head(plan: Plan, head: Visit, sizes: Sizes, band: Band, sections: list
 
     latest: list[Visit | None] = [None] * len(sections)
     previous = None
-    for block in Span(0, len(groups)).split(block_tiles // tiles):
-        for at in _section_numbers(groups[block.start].keys, groups[block.end - 1].keys, sections):
+    for block in spans(len(groups), block_tiles // tiles):
+        numbers = _section_numbers(groups[block.start].keys, groups[block.end - 1].keys, sections)
+        for at in range(numbers.start, numbers.end):
             visit = latest[at]
             if visit == None or at != previous:  # Otherwise the section is still on chip.
                 if visit != None:
@@ -124,7 +125,7 @@ def _plan_head(plan: Plan, head: Visit, sizes: Sizes, band: Band, sections: list
                 visit = Visit(head.batch, head.kv_head, sections[at], [], head.shared, is_first=visit == None)
                 plan.visits.append(visit)
             for group in groups[block.whole()]:
-                if group.number >= 0 and group.keys.common(visit.keys).size() > 0:
+                if group.number >= 0 and group.keys.start < visit.keys.end and visit.keys.start < group.keys.end:
                     visit.groups.append(group)
             latest[at] = visit
             previous = at
@@ -137,9 +138,9 @@ def _sections_reached(band: Band, rows: Span, sections: list[Span]) -> Span:
     return Span(sections[min(first_seen // size, last)].start, sections[min(last_seen // size, last)].end)
 
 
-def _section_numbers(first: Span, last: Span, sections: list[Span]) -> range:
+def _section_numbers(first: Span, last: Span, sections: list[Span]) -> Span:
     start, size = sections[0].start, sections[0].size()
-    return range((first.start - start) // size, ceil_div(last.end - start, size))
+    return Span((first.start - start) // size, ceil_div(last.end - start, size))
 
 
 def _claim_groups(plan: Plan, groups: list[Group], band: Band, shared: bool) -> None:

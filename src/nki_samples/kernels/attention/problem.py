@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import BANK, TILE, Span, ceil_div, psum_tile, sbuf_tile
+from ..tiles import BANK, TILE, Span, ceil_div, psum_tile, sbuf_tile, spans
 from .dropout import Dropout, RowWords
 from .logits import Logits
 from .mask import HIDDEN_SCORE, Band, KeyTags, Tags, hide_by_tags
@@ -88,7 +88,7 @@ class Problem(nl.NKIObject):
         # A sum in PSUM must start with a matmul that writes all of it, so one chunk of keys has to be common to all
         # tiles. Only a window narrower than the group lacks one.
         for tile in tiles:
-            tile.keys.end = max(tile.keys.end, min(tiles[-1].keys.start + TILE, section.end))
+            tile.keys = Span(tile.keys.start, max(tile.keys.end, min(tiles[-1].keys.start + TILE, section.end)))
         return tiles
 
     def hide(
@@ -125,7 +125,7 @@ def load(dst: nl.NkiTensor, src: nl.NkiTensor) -> None:
 def load_features(matrix: nl.NkiTensor, tokens: Span, dtype: str) -> list[nl.NkiTensor]:
     """Columns of a [features, tokens] matrix, as one tile for every 128 features."""
     tiles = []
-    for features in Span(0, matrix.shape[0]).split(TILE):
+    for features in spans(matrix.shape[0], TILE):
         tile = sbuf_tile((features.size(), tokens.size()), dtype)
         load(tile, matrix[features.whole(), tokens.whole()])
         tiles.append(tile)
@@ -140,7 +140,11 @@ def dot_products(
     section: Span,
     stencils: Stencils | None = None,
 ) -> nl.NkiTensor:
-    """[rows, piece] in PSUM: each row's vector times each key's, both given by `load_features`."""
+    """[rows, piece] in PSUM: each row's vector times each key's, both given by `load_features`.
+
+    A piece may span two banks only if each takes a single matmul. Several sums in one tile have gone wrong on trn2
+    when their flags were explicit, so there the compiler is left to see that each is a first write.
+    """
     products = psum_tile((tile.rows.size(), piece.size()))
     rows = nl.ds(tile.index * TILE, tile.rows.size())
     for bank in piece.split(BANK):
@@ -149,7 +153,7 @@ def dot_products(
                 dst=products[:, bank.within(piece)],
                 stationary=of_rows[chunk][:, rows],
                 moving=of_keys[chunk][:, bank.within(section)],
-                accumulate=chunk > 0,
+                accumulate=chunk > 0 if piece.size() <= BANK else None,
             )
         if stencils != None:
             stencils.hide(products[:, bank.within(piece)], tile.rows, bank)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, ceil_div, chunk_runs, psum_tile, sbuf_tile
+from ..tiles import BANK, TILE, ceil_div, chunk_runs, psum_tile, sbuf_tile
 from ..transpose import Transposer, copy_on_scalar_engine
 from .gradient_sum import GradientSum, zero_gradient
 from .mask import LOWEST_SCORE
@@ -99,7 +99,8 @@ def _row_dot_products(dy: list[nl.NkiTensor], o: list[nl.NkiTensor]) -> nl.NkiTe
     sums = sbuf_tile((TILE, ceil_div(rows, TILE)))
     if rows % TILE > 0:
         nisa.memset(dst=sums, value=0.0)
-    for run in chunk_runs(rows):
+    # As in dot_products, tiles share a bank only if each takes a single matmul.
+    for run in chunk_runs(rows, most=BANK // TILE if len(dy) == 1 else 1):
         shape = (run.size, run.count, run.size)
         products, diagonal = psum_tile(shape), sbuf_tile(shape)
         for at in range(run.count):
@@ -109,7 +110,7 @@ def _row_dot_products(dy: list[nl.NkiTensor], o: list[nl.NkiTensor]) -> nl.NkiTe
                     dst=products[:, at, :],
                     stationary=dy[chunk][:, columns],
                     moving=o[chunk][:, columns],
-                    accumulate=chunk > 0,
+                    accumulate=chunk > 0 if run.count == 1 else None,
                 )
         copy_on_scalar_engine(diagonal, products)
         nisa.affine_select(

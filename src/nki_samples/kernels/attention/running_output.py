@@ -7,7 +7,7 @@ import nki.language as nl
 
 from ..tiles import TILE, ceil_div, chunk_runs, psum_tile, sbuf_tile
 from ..transpose import copy_on_scalar_engine
-from .online_softmax import OnlineSoftmax
+from .online_softmax import OnlineSoftmax, bookkeeping_engine
 from .problem import Problem, Queries, clear_padding, tile_columns
 from .weighted_sum import WeightedSum
 
@@ -82,8 +82,8 @@ def start_output(problem: Problem, queries: Queries, o: nl.NkiTensor, lse: nl.Nk
 
 
 def _scale_rows(dst: nl.NkiTensor, src: nl.NkiTensor, factors: nl.NkiTensor) -> None:
-    """dst[p, t, :] = src[p, t, :] * factors[p, t]. GpSimd has time to spare, but cannot reach PSUM."""
-    engine = nisa.engine.gpsimd if src.buffer == nl.sbuf else nisa.engine.vector
+    """dst[p, t, :] = src[p, t, :] * factors[p, t]. GpSimd cannot reach PSUM."""
+    engine = bookkeeping_engine() if src.buffer == nl.sbuf else nisa.engine.vector
     spread = factors.expand_dim(2).broadcast(2, src.shape[2])
     nisa.tensor_tensor(dst=dst, data1=src, data2=spread, op=nl.multiply, engine=engine)
 

@@ -23,8 +23,22 @@ class Sizes(nl.NKIObject):
         return self.batch, self.heads, TILE, ceil_div(self.q_len, TILE)
 
 
+def is_int(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def is_number(value: object) -> bool:
+    return is_int(value) or isinstance(value, float)
+
+
+def check_flag(name: str, value: bool) -> None:
+    assert isinstance(value, bool) or (is_int(value) and value in (0, 1)), (
+        f"{name} is {value}; it must be True or False"
+    )
+
+
 def check_tensor(name: str, tensor: nl.NkiTensor, shape: tuple[int, ...], layout: str) -> None:
-    assert isinstance(tensor, nl.NkiTensor), f"{name} is {tensor}; it must be a tensor of shape {layout}"
+    assert tensor != None and not is_number(tensor), f"{name} is {tensor}; it must be a tensor of shape {layout}"
     assert tuple(tensor.shape) == shape, f"{name} has shape {tensor.shape}; it must be {layout} = {shape}"
 
 
@@ -37,7 +51,7 @@ def check_dtype_of_q(name: str, tensor: nl.NkiTensor, q: nl.NkiTensor) -> None:
 
 
 def check_rank_4(name: str, tensor: nl.NkiTensor, layout: str) -> None:
-    assert isinstance(tensor, nl.NkiTensor), f"{name} is {tensor}; it must be a tensor of shape {layout}"
+    assert tensor != None and not is_number(tensor), f"{name} is {tensor}; it must be a tensor of shape {layout}"
     assert len(tensor.shape) == 4, f"{name} has shape {tensor.shape}; it must have the four dimensions {layout}"
 
 

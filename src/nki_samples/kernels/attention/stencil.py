@@ -45,11 +45,12 @@ class Stencils(nl.NKIObject):
 
     def _stencil(self, rows: Span, edge: Span) -> nl.NkiTensor:
         name = f"{rows.size()} {edge.size()} {edge.start - rows.start}"
-        if name in self.kept:
-            return self.kept[name]
+        stencil = self.kept.get(name)
+        if stencil != None:
+            return stencil
         stencil = sbuf_tile((rows.size(), edge.size()), nl.bfloat16)
         nisa.memset(dst=stencil, value=0.0)
-        self.band.hide(stencil, rows, edge, -_HUGE / max(1.0, abs(self.scale)) * (1 if self.scale > 0 else -1))
+        self.band.hide(stencil, rows, edge, -_HUGE / max(1.0, abs(self.scale)) * (1 if self.scale > 0.0 else -1))
         if len(self.kept) < _STENCILS_KEPT:
             self.kept[name] = stencil
         return stencil

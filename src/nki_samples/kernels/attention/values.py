@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
-from ..tiles import TILE, Span, chunk_runs
+from ..tiles import TILE, chunk_runs, spans
 from ..transpose import Transposer, chunked_tile
 from .plan import Visit
 from .problem import load, load_features
@@ -26,7 +26,7 @@ class Values(nl.NKIObject):
             for tile in load_features(matrix, keys, dtype):
                 self.tiles.append(transposer.transposed(tile))
             return
-        for features in Span(0, matrix.shape[1]).split(TILE):
+        for features in spans(matrix.shape[1], TILE):
             tile = chunked_tile(keys.size(), features.size(), dtype)
             for run in chunk_runs(keys.size()):
                 chunks = matrix[run.elements(keys.start), features.whole()].reshape_dim(0, (run.count, run.size))

@@ -36,7 +36,8 @@ class WeightedSum(nl.NKIObject):
                 self.sums.append(psum_tile((features.shape[2], self.rows.size())))
         count = ceil_div(self.keys.size(), TILE)
         common = (self.tiles[-1].keys.start - self.keys.start) // TILE  # The sum starts where every tile has weights.
-        for turn in quarter(count, slot):
+        turns = quarter(count, slot)
+        for turn in range(turns.start, turns.end):
             chunk = (common + turn) % count
             start = self.keys.start + chunk * TILE
             height, columns = min(TILE, self.keys.end - start), self._rows_with(start).within(self.rows)
