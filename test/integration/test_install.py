@@ -23,6 +23,8 @@ def assert_works(venv):
     command = venv / "bin/nki-samples"
     assert "flash_attn_bwd" in call(command, "list", cwd=venv)
     assert call(command, "check", "flash_fwd", "flash_attn_bwd", "--seq", "130", cwd=venv).count("PASS") == 2
+    call(command, "copy", "flash_fwd", "copied", "--test", cwd=venv)
+    assert "0 errors" in call(command, "lint", "copied/flash_fwd.py", cwd=venv)
     assert "modelled" in call(command, "profile", "flash_fwd", "--seq", "130", cwd=venv)
 
 

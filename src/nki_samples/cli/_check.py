@@ -51,10 +51,9 @@ class Outcome:
                 typer.echo(f"     {verdict}")
         if self.passed:
             busy = profile.busy_us[profile.limiting_engine] / profile.latency_us
-            typer.echo(
-                f"     modelled time {profile.latency_us:,.1f} us, utilisation {self.utilisation:.1%} of the matmul "
-                f"peak, limiting engine {profile.limiting_engine} ({busy:.0%} busy)"
-            )
+            share = f"utilisation {self.utilisation:.1%} of the matmul peak, " if self.case.flops else ""
+            limit = f"limiting engine {profile.limiting_engine} ({busy:.0%} busy)"
+            typer.echo(f"     modelled time {profile.latency_us:,.1f} us, {share}{limit}")
 
 
 def _outcome(entry: Entry, case: Case, target: str, lnc: int, device: str) -> Outcome:

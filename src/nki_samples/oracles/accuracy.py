@@ -14,13 +14,13 @@ roundings of the largest result, which is what another order of the same sums ch
 
 @dataclass(frozen=True)
 class Verdict:
-    """How one result compares with its oracle, at the element that comes closest to its limit or furthest past it."""
+    """How one result compares with its oracle."""
 
     name: str
     passed: bool
     error: float
-    """The largest absolute error of any element."""
     allowed: float
+    """Both at the element with the largest error, or if the result fails, at the one furthest past its limit."""
     detail: str
 
     def __str__(self) -> str:
@@ -56,7 +56,9 @@ def judge(
         f"{int((error > allowed).sum()):,} of {error.size:,} elements are off; the worst, at {[int(i) for i in at]}, "
         f"is {got[at]:.6g} for {exact[at]:.6g}, an error of {error[at]:.3g} where {allowed[at]:.3g} is allowed"
     )
-    return Verdict(name, bool(error[at] <= allowed[at]), float(error.max()), float(allowed[at]), detail)
+    passed = bool(error[at] <= allowed[at])
+    shown = np.unravel_index(error.argmax(), error.shape) if passed else at
+    return Verdict(name, passed, float(error[shown]), float(allowed[shown]), detail)
 
 
 def assert_accurate(

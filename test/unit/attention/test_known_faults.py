@@ -1,4 +1,4 @@
-"""Inputs on which other attention kernels have gone wrong, with results worked out by hand."""
+"""Inputs on which other attention kernels have gone wrong, with the results that the formula gives."""
 
 from dataclasses import replace
 
