@@ -15,7 +15,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .tiles import BANK, TILE, Span, bytes_of, ceil_div, chunk_runs, is_float, psum_tile, round_up, sbuf_tile
+from .tiles import BANK, TILE, Span, bytes_of, ceil_div, chunk_runs, is_float, psum_tile, round_up, sbuf_tile, spans
 from .transpose import Route, Transposer, chunked_tile
 
 __all__ = ["matmul"]
@@ -118,12 +118,12 @@ def _add_section_product(
 ) -> list[nl.NkiTensor]:
     """Add left.T @ right to the totals, one for every 128 rows and none at first. With a target, store them there."""
     results = []
-    for rows in Span(0, left.shape[2]).split(TILE):
+    for rows in spans(left.shape[2], TILE):
         total: nl.NkiTensor = totals[rows.start // TILE] if len(totals) > 0 else None
         result: nl.NkiTensor = total
         if total == None or target != None:
             result = sbuf_tile((rows.size(), right.shape[2]), nl.float32 if target == None else target.dtype)
-        for columns in Span(0, right.shape[2]).split(BANK):
+        for columns in spans(right.shape[2], BANK):
             product = _section_product(left[:, :, rows.whole()], right[:, :, columns.whole()], depth)
             if total == None:
                 nisa.tensor_copy(dst=result[:, columns.whole()], src=product)

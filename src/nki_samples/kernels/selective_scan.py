@@ -18,7 +18,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .tiles import BANK, TILE, Span, is_float, psum_tile, sbuf_tile
+from .tiles import BANK, TILE, Span, is_float, psum_tile, sbuf_tile, spans
 from .transpose import copy_on_scalar_engine
 
 __all__ = ["selective_scan"]
@@ -83,7 +83,7 @@ def selective_scan(
         skip = None if D == None else _load_as_float32(D.reshape((channels, 1))[rows, :])
         bias = None if delta_bias == None else _load_as_float32(delta_bias.reshape((channels, 1))[rows, :])
         state = None if initial_state == None else _load_as_float32(initial_state[item, rows, :])
-        for span in Span(0, length).split(BANK):
+        for span in spans(length, BANK):
             times = span.whole()
             inputs, steps = _load_as_float32(u[item, rows, times]), _load_as_float32(delta[item, rows, times])
             if delta_softplus:
@@ -127,7 +127,7 @@ def _scan_states(
     scaled, total = sbuf_tile(shape), psum_tile(shape)
     nisa.memset(dst=total, value=0.0)
     nisa.tensor_tensor(dst=scaled, data1=steps, data2=inputs, op=nl.multiply)
-    for group in Span(0, rates.shape[1]).split(SCAN_STATES_PER_LOAD):
+    for group in spans(rates.shape[1], SCAN_STATES_PER_LOAD):
         # Stage by stage over the group, so that a Vector instruction seldom waits for the one just before it.
         drives, histories = _times_rows([scaled] * group.size(), b[group.whole(), :], ones), []
         for n in range(group.start, group.end):

@@ -139,18 +139,19 @@ class _Step(nl.NKIObject):
     shrink: nl.NkiTensor = None
 
     def score(self) -> None:
+        rows = self.rows
         if self.is_first:
-            self.rows.queries = load_tile(self.rows.q)
-        self.scores = scaled_scores(self.rows.queries, self.keys)
+            rows.queries = load_tile(rows.q)
+        self.scores = scaled_scores(rows.queries, self.keys)
 
     def weigh(self) -> None:
         """Weights against the maximum so far. If that has grown, all earlier weights were too large by one factor."""
-        neg_max = negated_max(self.scores)
+        rows, neg_max = self.rows, negated_max(self.scores)
         if not self.is_first:
             self.shrink = new_column(neg_max)  # exp(old maximum - new maximum)
-            nisa.tensor_tensor(dst=neg_max, data1=neg_max, data2=self.rows.neg_max, op=nl.minimum)
-            nisa.activation(dst=self.shrink, op=nl.exp, data=self.rows.neg_max, scale=-1.0, bias=neg_max)
-        self.rows.neg_max = neg_max
+            nisa.tensor_tensor(dst=neg_max, data1=neg_max, data2=rows.neg_max, op=nl.minimum)
+            nisa.activation(dst=self.shrink, op=nl.exp, data=rows.neg_max, scale=-1.0, bias=neg_max)
+        rows.neg_max = neg_max
         weights, total = exp_and_sum(self.scores, neg_max, self.keys.dtype)
         self.weights = weights
         self.total = total

@@ -18,7 +18,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, Span, psum_tile, sbuf_tile
+from ..tiles import TILE, Span, psum_tile, sbuf_tile, spans
 from .decode_cache import CacheSplit, open_split
 from .decode_mask import make_decode_mask
 from .decode_merge import LaneOutput, make_lane_merger, start_lane_output
@@ -154,7 +154,7 @@ class DecodeStep(nl.NKIObject):
     def accumulate(self, heads: Span) -> None:
         """O = O * shrink + P V. With V stationary, a matmul streams only a lane's few rows and not 128 features."""
         plan, values = self.plan, self.split.values(heads)
-        for features in Span(0, self.problem.sizes.value_size).split(TILE):
+        for features in spans(self.problem.sizes.value_size, TILE):
             if heads.start == 0:
                 self.weighted.append(psum_tile((features.size(), self.output.height())))
             for head in range(heads.start, heads.end):
@@ -171,7 +171,8 @@ class DecodeStep(nl.NKIObject):
                         )
         if heads.end == plan.heads:
             self.output.add(self.weighted, self.shrink)
-            if self.split.keys.end == self.output.block.splits[-1].end:
+            last = self.output.block.splits[-1]
+            if self.split.keys.end == last.end:
                 self.output.finish()
 
 
@@ -195,7 +196,7 @@ def _load_strips(problem: DecodeProblem, plan: DecodePlan, block: DecodeBlock, r
     head_rows = rows.size() // plan.heads
     queries = sbuf_tile((rows.size(), 1, size), problem.q.dtype)
     nisa.dma_copy(dst=queries[:, 0, :], src=problem.q.flatten_dims(0, 2)[block.rows(rows).whole(), :])
-    for features in Span(0, size).split(TILE):
+    for features in spans(size, TILE):
         strip = sbuf_tile((features.size(), plan.heads + 1, height), problem.q.dtype)
         by_head = stack_in_psum(queries[:, :, features.whole()])[:, 0, :].reshape_dim(1, (plan.heads, head_rows))
         nisa.memset(dst=strip, value=0.0)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, Span, bytes_of, ceil_div, sbuf_tile
+from ..tiles import TILE, Span, bytes_of, ceil_div, sbuf_tile, spans
 from ..transpose import Route
 from .decode_mask import SplitMask
 from .decode_plan import DecodeBlock, DecodePlan
@@ -39,7 +39,7 @@ class CacheSplit(nl.NKIObject):
             chunks, tile = [], self._load(self.problem.k_cache, heads)
             # Clearing keeps the Vector Engine about as busy as the DMA engines, so then it gets no copies.
             routes = (Route.VECTOR, Route.SCALAR) if self.problem.finite_cache else (Route.SCALAR,)
-            for features in Span(0, tile.shape[2]).split(TILE):
+            for features in spans(tile.shape[2], TILE):
                 chunks.append(transposed_stack(tile[:, :, features.whole()], routes))
             self.loaded_keys[heads.start] = chunks
         return chunks

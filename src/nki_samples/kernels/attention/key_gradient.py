@@ -65,7 +65,7 @@ def _own_half_of_both_cores(gradient: GradientSum) -> GradientSum:
     # The halves travel in one size, so with an odd number of keys both hold the middle one. Core 0 keeps it.
     size = (span.size() + 1) // 2
     halves = (Span(span.start, span.start + size), Span(span.end - size, span.end))
-    kept = Span(halves[0].end, span.end) if core == 1 else halves[0]
+    kept = Span(span.start + size, span.end) if core == 1 else halves[0]
     chunks = []
     for total in gradient.chunks:
         received = sbuf_tile((total.shape[0], size))

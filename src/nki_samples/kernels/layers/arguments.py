@@ -18,8 +18,16 @@ def require_addressable(name: str, shape: tuple[int, ...], dtype: str) -> None:
     )
 
 
+def require_tensor(name: str, tensor: nl.NkiTensor, layout: str) -> None:
+    """The compiler's isinstance may not know tensors, so this rules out what else an argument can be."""
+    for kind in (int, float, str, tuple):
+        assert tensor != None and not isinstance(tensor, kind), (
+            f"{name} is {tensor}; it must be a tensor of shape {layout}"
+        )
+
+
 def require_floats(name: str, tensor: nl.NkiTensor, rank: int, layout: str) -> None:
-    assert isinstance(tensor, nl.NkiTensor), f"{name} is {tensor}; it must be a tensor of shape {layout}"
+    require_tensor(name, tensor, layout)
     assert len(tensor.shape) == rank, f"{name} has shape {tensor.shape}; it must have the dimensions {layout}"
     assert is_float(tensor.dtype), f"{name} has dtype {tensor.dtype}; it must be bfloat16, float16 or float32"
     require_addressable(name, tensor.shape, tensor.dtype)

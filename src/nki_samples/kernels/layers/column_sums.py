@@ -27,7 +27,7 @@ class ColumnSums(nl.NKIObject):
         """Add the rows of a piece. Every tile of rows must bring all its pieces, in order."""
         for chunk in columns.split(self.chunk):
             number, place = divmod((chunk.start - self.bands[0].start) // self.chunk, TILE)
-            shape = self.totals[number].shape
+            band, shape = self.bands[number], self.totals[number].shape
             starts = self.bank == None
             if starts:
                 self.bank = psum_tile(shape)
@@ -37,7 +37,7 @@ class ColumnSums(nl.NKIObject):
                 dst=self.bank[:, 0 : chunk.size()], stationary=one_hot, moving=tile[:, chunk.within(columns)],
                 is_stationary_onezero=True, accumulate=not starts,
             )  # fmt: skip
-            if len(self.bands) > 1 and chunk.end == self.bands[number].end:
+            if len(self.bands) > 1 and chunk.end == band.end:
                 nisa.dma_copy(dst=self.totals[number], src=self._total(number))
 
     def _total(self, number: int) -> nl.NkiTensor:

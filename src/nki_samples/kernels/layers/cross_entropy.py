@@ -17,7 +17,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..tiles import Span, sbuf_tile
-from .arguments import new_result, require_floats, require_row_values
+from .arguments import new_result, require_floats, require_row_values, require_tensor
 from .engines import sum_on_scalar_engine
 from .exponentials import Exponentials
 from .rows import load_piece, load_row_values, plan_rows, store_piece
@@ -58,7 +58,7 @@ def cross_entropy_fwd(
         for piece in plan.pieces:
             x = load_piece(logits, rows, piece)
             stats.add(piece, x)
-            if label_smoothing > 0:
+            if float(label_smoothing) > 0.0:
                 _sum_margins(margins[:, piece.index], x, labels.neg_logit, piece.index)
 
         # loss = log(total) + (max - x[c]) - s mean(x - x[c]), in which an offset common to the row never appears.
@@ -69,7 +69,7 @@ def cross_entropy_fwd(
         nisa.scalar_tensor_tensor(
             dst=loss, data=row_max, op0=nl.add, operand0=labels.neg_logit, op1=nl.add, operand1=loss
         )
-        if label_smoothing > 0:
+        if float(label_smoothing) > 0.0:
             nisa.scalar_tensor_tensor(
                 dst=loss, data=plan.reduced(margins, nl.add), op0=nl.multiply, operand0=-label_smoothing / classes,
                 op1=nl.add, operand1=loss,
@@ -202,10 +202,10 @@ def _check_classification(
     require_floats("logits", logits, 2, "(rows, V)")
     count, classes = logits.shape
     assert classes <= MAX_CLASSES, f"logits has {classes} classes; it must have at most {MAX_CLASSES}"
-    assert isinstance(target, nl.NkiTensor), f"target is {target}; it must be a tensor of shape (rows,)"
+    require_tensor("target", target, "(rows,)")
     assert tuple(target.shape) == (count,), f"target has shape {target.shape}; it must be (rows,) = ({count},)"
     assert target.dtype == nl.int32, f"target has dtype {target.dtype}; it must be int32"
     assert isinstance(ignore_index, int), f"ignore_index is {ignore_index}; it must be an int"
-    assert label_smoothing >= 0 and label_smoothing <= 1, (
+    assert label_smoothing >= 0 and float(label_smoothing) <= 1.0, (
         f"label_smoothing is {label_smoothing}; it must be from 0 to 1"
     )

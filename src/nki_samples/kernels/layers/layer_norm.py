@@ -15,7 +15,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import BANK, Span, sbuf_tile
+from ..tiles import BANK, Span, sbuf_tile, spans
 from .arguments import new_result, require_floats, require_row_values
 from .engines import spare_engine, staged_in_psum, sum_on_scalar_engine
 from .normalisation import Parameter, checked_parameter, norm_gradients, reciprocal_deviation, require_eps
@@ -145,7 +145,7 @@ class LayerNormStep(nl.NKIObject):
             weight = None if gain == None else gain.read(self.rows, piece)
             bias = None if shift == None else shift.read(self.rows, piece)
             result = sbuf_tile(x.shape, y.dtype)
-            for part in Span(0, x.shape[1]).split(4 * BANK):  # Two parts take turns in PSUM.
+            for part in spans(x.shape[1], 4 * BANK):  # Two parts take turns in PSUM.
                 some = part.whole()
                 scaled = result[:, some] if bias == None else sbuf_tile((x.shape[0], part.size()))
                 self._scale(scaled, x[:, some], None if weight == None else weight[:, some])

@@ -38,7 +38,7 @@ class Parameter(nl.NKIObject):
             return self.kept[piece.index][0 : rows.size(), :]
         tile = sbuf_tile((rows.size(), piece.columns.size()), self.vector.dtype)
         nisa.dma_copy(dst=tile, src=self.vector[piece.columns.whole()].expand_dim(0).broadcast(0, rows.size()))
-        if self.offset != 0.0 or self.in_psum:
+        if float(self.offset) != 0.0 or self.in_psum:
             loaded, tile = tile, psum_tile(tile.shape) if self.in_psum else sbuf_tile(tile.shape)
             nisa.tensor_scalar(dst=tile, data=loaded, op0=nl.add, operand0=self.offset)
         if self.keeps:
@@ -50,15 +50,16 @@ def checked_parameter(
     name: str, vector: nl.NkiTensor | None, width: int, plan: RowPlan, offset: float = 0.0, in_psum: bool = False
 ) -> Parameter | None:
     if vector == None:
-        assert offset == 0.0, f"offset is {offset}, but there is no {name} to add it to"
+        assert float(offset) == 0.0, f"offset is {offset}, but there is no {name} to add it to"
         return None
     require_shape(name, vector, (width,), "(width,)")
-    keeps = in_psum or plan.reserve(vector.dtype if offset == 0.0 else nl.float32)
+    keeps = in_psum or plan.reserve(vector.dtype if float(offset) == 0.0 else nl.float32)
     return Parameter(vector, offset, keeps, in_psum, [])
 
 
 def require_eps(eps: float) -> None:
-    assert isinstance(eps, (int, float)) and eps >= 0, f"eps is {eps}; it must be a number, 0 or more"
+    is_numeric = isinstance(eps, int) or isinstance(eps, float)
+    assert is_numeric and eps >= 0, f"eps is {eps}; it must be a number, 0 or more"
 
 
 def reciprocal_deviation(squares: nl.NkiTensor, width: int, eps: float) -> nl.NkiTensor:

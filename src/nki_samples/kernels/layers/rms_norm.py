@@ -52,7 +52,8 @@ def rms_norm_fwd(
     plan = plan_rows(x.shape, 4096, tile_width)
     keeps_x = plan.reserve(x.dtype)
     # Nothing else needs PSUM's eight banks, and from there a weight costs one cycle an element in any dtype.
-    fits_psum = len(plan.pieces) == 1 or (len(plan.pieces) <= 8 and plan.pieces[0].columns.size() <= BANK)
+    widest = plan.pieces[0].columns.size()
+    fits_psum = len(plan.pieces) == 1 or (len(plan.pieces) <= 8 and widest <= BANK)
     gain = checked_parameter("weight", weight, width, plan, offset, fits_psum)
     rounds_first = casting_mode != "gemma" and x.dtype != nl.float32
     # If two tiles fit, the next one's sum of squares runs while this one's rstd settles.

@@ -111,17 +111,18 @@ def rotate_both(
     q_out, k_out = new_result(q.shape, q.dtype), new_result(k.shape, k.dtype)
     order = (0, 2, 1, 3) if heads_first else (0, 1, 2, 3)
     jobs = [(q.permute(order), q_out.permute(order)), (k.permute(order), k_out.permute(order))]
-    batch, length, _heads, size = jobs[0][0].shape
+    batch, length, q_heads, size = jobs[0][0].shape
     # A head's features are a short run for a DMA. Where its next position follows them, a partition takes several.
     depth = max(1, _TABLE_ELEMENTS // size) if heads_first else 1
     # Halving a short sequence would only leave partitions idle, so then the cores halve the heads.
-    splits_heads = length <= TILE and jobs[0][0].shape[2] > 1
+    splits_heads = length <= TILE and q_heads > 1
     table_count = tables.cos.shape[1]
 
     for table in range(table_count):
+        entries = Span(0, batch) if table_count == 1 else Span(table, table + 1)
         for block in _position_blocks(Span(0, length) if splits_heads else share_of_core(length), depth):
             own, partner = tables.stage(table, block, backward)
-            for entry in range(batch) if table_count == 1 else range(table, table + 1):
+            for entry in range(entries.start, entries.end):
                 for job in jobs:
                     source, result = block.of(job[0][entry]), block.of(job[1][entry])
                     heads = share_of_core(source.shape[2]) if splits_heads else Span(0, source.shape[2])
