@@ -10,6 +10,7 @@ from ._calls import check_call
 from ._closure import Closure
 from ._definitions import check_argument, check_class, check_function, check_marker, check_nested
 from ._finding import Finding, Problem, warning
+from ._front_end import check_front_end
 from ._names import External
 from ._operators import check_keys, check_operators, too_wide
 from ._references import check_external, check_name
@@ -103,6 +104,7 @@ class _Checker:
             if not may_run:
                 continue
             yield from check_operators(node, self.values)
+            yield from check_front_end(node, self.values)
             if isinstance(node, ast.Call):
                 yield from check_call(node, self.values)
             elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):

@@ -87,6 +87,28 @@ class Values:
     def is_tensor(self, node: ast.AST | None) -> bool:
         return self.of(node).kind == "tensor"
 
+    def declared_kind(self, node: ast.expr) -> str:
+        """The kind of a value, else the builtin type of its annotation: a hint, too weak for an error."""
+        if kind := self.of(node).kind:
+            return kind
+        annotations: list[ast.expr | None] = []
+        if isinstance(node, ast.Name):
+            for binding in self.scopes.bindings(node):
+                holder = binding if isinstance(binding, ast.arg) else self.names.sources.parent[binding]
+                annotations.append(holder.annotation if isinstance(holder, ast.arg | ast.AnnAssign) else None)
+        elif isinstance(node, ast.Attribute):
+            annotations.append(self._field_annotation(node))
+        return _common(Value(self._builtin_type(annotation)) for annotation in annotations).kind
+
+    def _builtin_type(self, annotation: ast.expr | None) -> str:
+        match annotation:
+            case None:
+                return ""
+            case ast.BinOp(left=inner, right=ast.Constant(value=None)) | ast.Subscript(value=inner):
+                return self._builtin_type(inner)
+        home, _, name = self.names.external(annotation).rpartition(".")
+        return name if home == "builtins" else ""
+
     def _infer(self, node: ast.AST) -> Value:
         match node:
             case ast.Constant(value=value):
@@ -150,11 +172,15 @@ class Values:
     def _attribute(self, node: ast.Attribute) -> Value:
         if self.names.is_enum(self.names.resolve(node.value)):
             return Value("enum")
-        if cls := self.of(node.value).cls:
-            for field in cls.body:
-                if isinstance(field, ast.AnnAssign) and getattr(field.target, "id", "") == node.attr:
-                    return self._annotated(field.annotation)
-        return self._far(node)
+        annotation = self._field_annotation(node)
+        return self._annotated(annotation) if annotation else self._far(node)
+
+    def _field_annotation(self, node: ast.Attribute) -> ast.expr | None:
+        cls = self.of(node.value).cls
+        for field in cls.body if cls else ():
+            if isinstance(field, ast.AnnAssign) and getattr(field.target, "id", "") == node.attr:
+                return field.annotation
+        return None
 
     def _annotated(self, annotation: ast.expr | None) -> Value:
         if annotation is None:
