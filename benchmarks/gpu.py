@@ -22,7 +22,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from nki_samples import emulator
-from nki_samples._catalogue import CATALOGUE, Workload
+from nki_samples._catalogue import CATALOGUE, Case, Workload
 from nki_samples._catalogue.attention import attention_call
 from nki_samples._catalogue.attention_call import AttentionCall, swapped
 from nki_samples.emulator._arguments import from_torch, to_torch
@@ -31,7 +31,7 @@ from nki_samples.kernels.attention import flash_attn_bwd, flash_fwd
 from nki_samples.oracles import judge
 
 LEAST_SPEEDUP, LONGEST_FIRST_CALL_S = 100, 60
-LAYER = Workload(heads=32, kv_heads=8, seq=8192, head_size=128, width=4096)
+LAYER = Workload(heads=32, kv_heads=8, seq=8192, head_size=128, width=4096, depth=4096, channels=1024)
 OVER_VOCABULARY = replace(LAYER, rows=1024, width=128_256)
 
 
@@ -125,25 +125,39 @@ def compared(name: str, ours: np.ndarray, theirs: np.ndarray, exact: np.ndarray)
     return text, verdict.passed
 
 
+def workloads(name: str) -> list[Workload]:
+    if name in ("flash_fwd", "flash_attn_bwd"):
+        return []  # `speed` has them.
+    if name == "flash_decode":
+        return [replace(LAYER, batch=8, page_size=size) for size in (None, 128)]
+    return [OVER_VOCABULARY if name.startswith(("softmax", "kl_div", "cross_entropy")) else LAYER]
+
+
+def measured(name: str, workload: Workload, case: Case) -> tuple[Case, Any, str]:
+    """Some tutorials assert a smaller size, and get the largest that they take."""
+    try:
+        results, first, second, replay_ms = on_gpu(CATALOGUE[name].kernel, case.args, case.kwargs)
+    except AssertionError:
+        if workload.seq <= 512:
+            raise
+        workload = replace(workload, seq=workload.seq // 2, depth=workload.depth // 2)
+        return measured(name, workload, CATALOGUE[name].case(workload))
+    row = f"| `{name}` | {case.description} | {first:.1f} | {1e3 * second:.0f} | {replay_ms:.2f} |"
+    print(row, file=sys.stderr)
+    return case, results, row
+
+
 def catalogue() -> bool:
-    jobs = []
-    for name in CATALOGUE:
-        if name == "flash_decode":
-            jobs += [(name, replace(LAYER, batch=8, page_size=size)) for size in (None, 128)]
-        elif not name.startswith(("flash_fwd", "flash_attn_bwd")):
-            jobs.append((name, OVER_VOCABULARY if name.startswith(("softmax", "kl_div", "cross_entropy")) else LAYER))
+    jobs, passed = [(name, workload) for name in CATALOGUE for workload in workloads(name)], True
     with ThreadPoolExecutor(8) as pool:
         cases = list(pool.map(lambda job: CATALOGUE[job[0]].case(job[1]), jobs))
-        runs = [
-            on_gpu(CATALOGUE[name].kernel, case.args, case.kwargs) for (name, _), case in zip(jobs, cases, strict=True)
-        ]
-        verdicts = list(pool.map(lambda case, run: case.judge(run[0]), cases, runs))
-    print("\n| Kernel | Workload | First call, s | Second call, ms | Replay, ms | Error (allowed) |")
-    for (name, _), case, (_, first, second, replay_ms), judged in zip(jobs, cases, runs, verdicts, strict=True):
-        worst = max(judged, key=lambda each: (not each.passed, each.error))
-        error = f"{worst.error:.1e} ({worst.allowed:.1e})" if worst.passed else f"FAILS: {worst}"
-        print(f"| `{name}` | {case.description} | {first:.1f} | {1e3 * second:.0f} | {replay_ms:.2f} | {error} |")
-    return all(each.passed for judged in verdicts for each in judged)
+        runs = [measured(*job, case) for job, case in zip(jobs, cases, strict=True)]
+        print("\n| Kernel | Workload | First call, s | Second call, ms | Replay, ms | Largest error |")
+        for (*_, row), verdicts in zip(runs, pool.map(lambda run: run[0].judge(run[1]), runs), strict=True):
+            worst = max(verdicts, key=lambda each: (not each.passed, each.error))
+            print(row, f"{worst.error:.1e} |" if worst.passed else f"FAILS: {worst} |")
+            passed &= worst.passed
+    return passed
 
 
 PARTS: dict[str, Callable[[], bool]] = {

@@ -11,7 +11,7 @@ from nki_samples.emulator._dtypes import STORED_AS
 from nki_samples.emulator._nki.operators import OPERATORS
 from nki_samples.emulator._replay._symbols import Symbols
 
-from support.instructions import floats, integers, refused
+from support.instructions import BF16, floats, integers, refused
 from support.replay import assert_agrees, assert_replays, replayed, torch
 
 
@@ -145,3 +145,17 @@ def test_an_fp32_matmul_keeps_all_its_bits_whatever_pytorch_allows(device):
             assert_agrees(replayed(fp32_product, np.eye(128, dtype=np.float32), floats(128, 128)), floats(128, 128))
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+def long_sum(a, b):
+    left, right, total = nl.load(a), nl.load(b), nl.ndarray((128, 128), nl.float32, nl.psum)
+    for at in range(a.shape[1]):
+        nisa.nc_matmul(total, left[:, at, :], right[:, at, :], accumulate=at > 0)
+    return stored(nl.copy(total))
+
+
+def test_a_long_chain_of_matmuls_does_not_drift(device):
+    a, b = (np.abs(floats(128, 64, 128, seed=seed)).astype(BF16) for seed in (0, 1))
+    exact = a.reshape(-1, 128).astype(np.float64).T @ b.reshape(-1, 128).astype(np.float64)
+    (result,) = replayed(long_sum, a, b)
+    assert abs(np.mean(result / exact - 1)) < 8 * 2.0**-24

@@ -35,8 +35,11 @@ class Fusion:
             tiling = None if step in self._gone else tiling_of(step.program)
             if tiling is not None and tiling.rows * tiling.columns >= _SMALLEST_TILE:
                 self._widen_producers(step)
-                while any(self._fuse(producer, step) for producer in _producers(step)):
-                    pass
+                tried = {step, None}
+                while producers := [each for each in _producers(step) if each not in tried]:
+                    tried.update(producers)
+                    for producer in producers:
+                        self._fuse(producer, step)
         return [step for step in steps if step not in self._gone]
 
     def _kinds_of(self, program: Program) -> tuple[str, ...]:
@@ -77,10 +80,9 @@ class Fusion:
                         access.step = last
                 read.sources = accesses[-1:]
 
-    def _fuse(self, producer: Step, consumer: Step) -> bool:
-        links = _links(producer, consumer)
-        if links is None or not _can_wait(producer, consumer):
-            return False
+    def _fuse(self, producer: Step, consumer: Step) -> None:
+        if not _can_wait(producer, consumer) or (links := _links(producer, consumer)) is None:
+            return
         unused = tuple(
             port
             for port, access in enumerate(producer.accesses)
@@ -92,16 +94,15 @@ class Fusion:
         if key not in self._fused:
             self._fused[key] = self._joined(*key)
         if (fused := self._fused[key]) is None:
-            return False
+            return
         both = producer.accesses + consumer.accesses
         accesses = [both[port] for port in fused[1]]
         if disturbs_itself(fused[0], accesses):
-            return False
+            return
         for load, store in links:
             stored, loaded = producer.accesses[store], consumer.accesses[load]
             stored.readers = [reader for reader in stored.readers or () if reader is not loaded]
         self._absorb(producer, consumer, fused[0], accesses)
-        return True
 
     def _joined(
         self, first: Program, second: Program, links: Links, unused: tuple[int, ...]
@@ -162,8 +163,11 @@ def disturbs_itself(program: Program, accesses: list[Access]) -> bool:
 
 
 def _producers(step: Step) -> list[Step]:
-    sources = [access.sources[0].step for access in step.accesses if len(access.sources) == 1]
-    return [source for source in dict.fromkeys(sources) if source is not None and source is not step]
+    """Those whose result it loads as one piece, other than as a matmul's operand."""
+    loads = (
+        each for port, each in zip(step.program.ports, step.accesses, strict=True) if port not in step.program.stacked
+    )
+    return list(dict.fromkeys(load.sources[0].step for load in loads if len(load.sources) == 1))
 
 
 def _links(producer: Step, consumer: Step) -> Links | None:

@@ -232,7 +232,10 @@ class Source:
             place = f"{self._start(arg, f'turn // {each}')} + ({self._offsets(arg, (k, other), spread=True)})"
             widen = "" if self._is_half(node) else ".to(tl.float32)"
             self._emit(f"    {name} = tl.load({place}, mask=({k} < {length}) & {other}_in, other=0){widen}")
-        self._emit(f"    v{at} = tl.dot(a, b, v{at}, input_precision='ieee')")
+        if self._stacks[left].shape[1] == 1:
+            self._emit(f"    v{at} = tl.dot(a, b, v{at}, input_precision='ieee')")
+        else:  # Matrix units truncate their sums, which over a long chain is a bias. PSUM rounds to nearest.
+            self._emit(f"    v{at} = libdevice.add_rn(v{at}, tl.dot(a, b, input_precision='ieee'))")
 
     # Addresses
 
