@@ -8,7 +8,7 @@ import pytest
 
 from nki_samples import emulator
 from nki_samples._catalogue import CATALOGUE, Workload, WorkloadError
-from nki_samples.emulator import Spec
+from nki_samples.emulator import Spec, _psum
 from nki_samples.kernels.attention import flash_decode
 
 from support.attention import assert_passed, normal
@@ -116,3 +116,17 @@ def test_the_example_in_the_docs_runs():
     names = {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     assert names["o"].shape == names["q"].shape and names["o"][0].any() and not names["o"][1].any()
+
+
+def test_no_psum_tile_holds_several_sums(monkeypatch):
+    """That has gone wrong on trn2 even with one sum after the other, which the emulator lets pass."""
+    flags, track = {}, _psum._matmul
+
+    def record(core, op, dst, sums):
+        flags.setdefault(id(sums), (sums, []))[1].append(op.accumulate)
+        return track(core, op, dst, sums)
+
+    monkeypatch.setattr(_psum, "_matmul", record)
+    profile(heads=32, kv_heads=8, seq=2048)
+    summed = [tile for _, tile in flags.values() if True in tile]
+    assert summed and all(tile.count(False) == 1 for tile in summed)

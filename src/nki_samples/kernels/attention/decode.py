@@ -105,7 +105,7 @@ class DecodeStep(nl.NKIObject):
     """The queries, from `_load_strips`."""
     output: LaneOutput
     weighted: list[nl.NkiTensor]
-    """P V as [features, partitions of the scores] in PSUM, for every 128 features."""
+    """The terms of P V as [features, depth, partitions of the scores] in PSUM, for every 128 features."""
     products: nl.NkiTensor = None
     weights_transposed: nl.NkiTensor = None
     shrink: nl.NkiTensor = None
@@ -152,22 +152,25 @@ class DecodeStep(nl.NKIObject):
         self.weights_transposed = transposed_stack(weights.reshape_dim(1, by_column))
 
     def accumulate(self, heads: Span) -> None:
-        """O = O * shrink + P V. With V stationary, a matmul streams only a lane's few rows and not 128 features."""
+        """O = O * shrink + P V. With V stationary, a matmul streams only a lane's few rows and not 128 features.
+
+        Several sums with explicit `accumulate` flags in one PSUM tile have gone wrong on trn2, and a tile for each
+        lane would take a copy for each. So every matmul writes a place of its own, and Vector adds them up.
+        """
         plan, values = self.plan, self.split.values(heads)
         for features in spans(self.problem.sizes.value_size, TILE):
             if heads.start == 0:
-                self.weighted.append(psum_tile((features.size(), self.output.height())))
+                self.weighted.append(psum_tile((features.size(), plan.depth, self.output.height())))
             for head in range(heads.start, heads.end):
                 for lane in range(plan.lanes):
                     rows = plan.lane_rows(self.output.rows, lane, head).whole()
                     for column in range(plan.depth):
                         nisa.nc_matmul(
-                            dst=self.weighted[features.start // TILE][:, rows],
+                            dst=self.weighted[features.start // TILE][:, column, rows],
                             stationary=values[
                                 :, plan.first_column(lane, head - heads.start) + column, features.whole()
                             ],
                             moving=self.weights_transposed[:, column, rows],
-                            accumulate=column > 0,
                         )
         if heads.end == plan.heads:
             self.output.add(self.weighted, self.shrink)

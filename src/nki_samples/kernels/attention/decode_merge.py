@@ -120,8 +120,9 @@ class LaneOutput(nl.NKIObject):
     def add(self, weighted: list[nl.NkiTensor], shrink: nl.NkiTensor | None) -> None:
         """output = output * shrink + P V, which arrives with features on the partitions but is rescaled row by row."""
         for chunk in range(len(weighted)):
-            by_feature = sbuf_tile(weighted[chunk].shape)
-            nisa.tensor_copy(dst=by_feature, src=weighted[chunk])
+            terms = weighted[chunk].permute((0, 2, 1))
+            by_feature = sbuf_tile((terms.shape[0], terms.shape[1]))
+            nisa.tensor_reduce(dst=by_feature, op=nl.add, data=terms, axis=(2,))
             fresh = stack_in_psum(by_feature.expand_dim(1))[:, 0, :]
             output = self.part[:, nl.ds(chunk * TILE, fresh.shape[1])]
             if shrink == None:
