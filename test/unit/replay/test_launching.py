@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import nki.isa as nisa
 import nki.language as nl
@@ -41,6 +42,32 @@ def test_a_plan_is_reused_only_for_the_same_shapes_and_constants(device, monkeyp
     assert_agrees(replayed(scaled, x), 3 * x)
 
 
+class Settings:
+    shift = 1.0
+
+
+class Stage(nl.NKIObject):
+    def apply(self, x, settings):
+        return scaled(x, settings.shift + Settings.shift + SETTINGS.shift + SHIFT)
+
+
+SHIFT, SETTINGS = 0.0, ModuleType("settings")
+SETTINGS.shift = 0.0
+
+
+def staged(x, settings):
+    return Stage().apply(x, settings)
+
+
+def test_a_constant_that_changes_anywhere_in_reach_gives_a_new_plan(device, monkeypatch):
+    x, settings = np.zeros((4, 8), np.float32), Settings()
+    assert_agrees(replayed(staged, x, settings), x + 2)
+    places = ((settings, "shift"), (Settings, "shift"), (SETTINGS, "shift"), (sys.modules[__name__], "SHIFT"))
+    for changes, (owner, name) in enumerate(places, 1):
+        monkeypatch.setattr(owner, name, getattr(owner, name) + 1)
+        assert_agrees(replayed(staged, x, settings), x + 2 + changes)
+
+
 def test_the_cache_is_bounded_and_a_plan_survives_a_larger_workspace(device, monkeypatch):
     monkeypatch.setattr(_launching, "MOST_PLANS", 3)
     for width in range(1, 6):
@@ -70,7 +97,8 @@ def test_tensors_come_back_where_they_were(device):
     for home in {device, torch.device("cpu")}:
         x = torch.randn(8, 4, dtype=torch.float64, device=home).T
         with torch.inference_mode():
-            result = replayed(scaled, x)
+            result = torch.zeros(4, 8, device=home)
+            replayed(overwrite, result, x)
         assert result.device == x.device and torch.equal(result, 2 * x.float())
         target = torch.zeros(4, 8, dtype=torch.bfloat16, device=home)
         view = replayed(overwrite, target, x.bfloat16())["view"]

@@ -119,7 +119,8 @@ class Replayer:
             if isinstance(value, np.ndarray):
                 value[...] = self._array(placed).reshape(value.shape)
             else:
-                value.detach().copy_(self._tensor(placed, value.device).reshape(value.shape))
+                with torch.inference_mode(value.is_inference()):
+                    value.detach().copy_(self._tensor(placed, value.device).reshape(value.shape))
         devices = [value.device for value in arrays if isinstance(value, torch.Tensor)]
         home = next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from types import FunctionType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from .._dtypes import STORED_AS, dtype_name
 from .._holdings import global_names
 from .._wrapped import Call, is_jitted
 
+_LIBRARIES = {"nki", "numpy", "torch", *sys.stdlib_module_names}
+_EMULATOR = __name__.rpartition("._replay")[0]
 _NARROWED = {"int64": "int32", "float64": "float32"}
 
 
@@ -45,11 +49,11 @@ class Signature:
     def _frozen(self, value: Any) -> Any:
         """Equal only for values that a kernel cannot tell apart, and unchanged by what happens to them later."""
         kind = type(value)
-        if value is None or isinstance(value, int | str | type | Enum | np.dtype):
+        if value is None or isinstance(value, int | str | Enum | np.dtype | ModuleType):
             return kind, value
-        if isinstance(value, float | np.generic):
+        if isinstance(value, float | np.generic | slice):
             return kind, repr(value)
-        if isinstance(value, tuple | list):
+        if isinstance(value, tuple | list | set):
             return kind, tuple(map(self._frozen, value))
         if isinstance(value, np.ndarray):
             return kind, value.shape, value.dtype, value.tobytes()
@@ -62,11 +66,15 @@ class Signature:
             return self._frozen(value.func)
         if kind is FunctionType:
             return value, self._frozen(_surroundings(value))
-        if any(base.__name__ == "NKIObject" for base in kind.__mro__):
-            return kind, self._frozen(vars(value))
+        if isinstance(value, type):
+            return value, self._frozen(_plain(vars(value).values(), FunctionType))
+        if any(base.__name__ == "NKIObject" for base in kind.__mro__) or kind is SimpleNamespace:
+            return self._frozen((kind, vars(value)))
         if is_dataclass(value):
             return kind, self._frozen([getattr(value, field.name, None) for field in fields(value)])
-        return (kind, value) if kind.__hash__ is not None else object()
+        if kind.__hash__ is None:
+            return object()  # It may have changed, so no plan fits it twice.
+        return kind, value, self._frozen(_plain(getattr(value, "__dict__", {}).values()))
 
 
 def _dtype(value: Any) -> np.dtype:
@@ -76,12 +84,22 @@ def _dtype(value: Any) -> np.dtype:
     return STORED_AS[name] if name in STORED_AS else np.dtype(name)
 
 
+def _plain(values: Iterable[Any], *also: type) -> list[Any]:
+    return [value for value in values if isinstance(value, (int, float, str, Enum, tuple, *also))]
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES or module.startswith(_EMULATOR)
+
+
 def _surroundings(function: FunctionType) -> list[Any]:
-    """Its defaults, and the globals and enclosing variables that it reads."""
-    if function.__module__ and function.__module__.startswith((__name__.rpartition("._replay")[0], "nki.")):
+    """Its defaults, and the globals, enclosing variables and attributes of modules that it reads."""
+    if _is_library(function.__module__ or ""):
         return []
     values = [function.__defaults__, *(function.__globals__.get(name) for name in global_names(function.__code__))]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # Not yet assigned.
             values.append(cell.cell_contents)
-    return values
+    modules = [each for each in values if type(each) is ModuleType and not _is_library(each.__name__)]
+    names = function.__code__.co_names
+    return values + _plain((vars(module).get(name) for module in modules for name in names), FunctionType)
