@@ -88,6 +88,14 @@ def is_float(dtype: str) -> bool:
     return dtype in (nl.float32, nl.bfloat16, nl.float16)
 
 
+def require_tensor(name: str, tensor: nl.NkiTensor, layout: str) -> None:
+    """The compiler's isinstance may not know tensors, so this rules out what else an argument can be."""
+    for kind in (int, float, str, tuple):
+        assert tensor != None and not isinstance(tensor, kind), (
+            f"{name} is {tensor}; it must be a tensor of shape {layout}"
+        )
+
+
 def sbuf_tile(shape: tuple[int, ...], dtype: str = nl.float32) -> nl.NkiTensor:
     """A new tile. Taking a new one for each use lets the compiler rotate buffers, so that the engines overlap."""
     return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)

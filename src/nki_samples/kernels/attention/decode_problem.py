@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
-from ..tiles import bytes_of
+from ..tiles import bytes_of, require_tensor
 from .logits import Logits, checked_logits
 from .problem import checked_sinks
-from .sizes import MAX_HEAD_SIZE, Sizes, check_dtype_of_q, check_float, check_rank_4, check_tensor, is_number
+from .sizes import MAX_HEAD_SIZE, Sizes, check_dtype_of_q, check_float, check_rank_4, check_tensor
 
 MAX_NEW_TOKENS = 16
 
@@ -55,7 +55,7 @@ def checked_decode_problem(
     batch, heads, q_len, head_size = q.shape
     _check_indices("lengths", lengths, (batch,), "(B,)")
     if block_table != None:
-        assert not is_number(block_table), f"block_table is {block_table}; it must be a tensor or None"
+        require_tensor("block_table", block_table, "(B, pages)")
         _check_indices("block_table", block_table, (batch, block_table.shape[-1]), "(B, pages of a sequence)")
     capacity = _slots_of_a_sequence(k_cache, block_table)
     if key_mask != None:

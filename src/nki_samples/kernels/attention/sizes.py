@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
-from ..tiles import TILE, ceil_div, is_float
+from ..tiles import TILE, ceil_div, is_float, require_tensor
 
 MAX_HEAD_SIZE = 256
 
@@ -38,7 +38,7 @@ def check_flag(name: str, value: bool) -> None:
 
 
 def check_tensor(name: str, tensor: nl.NkiTensor, shape: tuple[int, ...], layout: str) -> None:
-    assert tensor != None and not is_number(tensor), f"{name} is {tensor}; it must be a tensor of shape {layout}"
+    require_tensor(name, tensor, layout)
     assert tuple(tensor.shape) == shape, f"{name} has shape {tensor.shape}; it must be {layout} = {shape}"
 
 
@@ -51,7 +51,7 @@ def check_dtype_of_q(name: str, tensor: nl.NkiTensor, q: nl.NkiTensor) -> None:
 
 
 def check_rank_4(name: str, tensor: nl.NkiTensor, layout: str) -> None:
-    assert tensor != None and not is_number(tensor), f"{name} is {tensor}; it must be a tensor of shape {layout}"
+    require_tensor(name, tensor, layout)
     assert len(tensor.shape) == 4, f"{name} has shape {tensor.shape}; it must have the four dimensions {layout}"
 
 

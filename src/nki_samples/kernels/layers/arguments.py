@@ -2,7 +2,7 @@
 
 import nki.language as nl
 
-from ..tiles import bytes_of, is_float
+from ..tiles import bytes_of, is_float, require_tensor
 
 _MOST_ELEMENTS = 2147483647
 
@@ -16,14 +16,6 @@ def require_addressable(name: str, shape: tuple[int, ...], dtype: str) -> None:
         f"{name} has shape {shape} and dtype {dtype}, but a tensor must stay under 2**31 elements and 4 GiB; "
         "split it on the host, as the operators of nki_samples.torch do"
     )
-
-
-def require_tensor(name: str, tensor: nl.NkiTensor, layout: str) -> None:
-    """The compiler's isinstance may not know tensors, so this rules out what else an argument can be."""
-    for kind in (int, float, str, tuple):
-        assert tensor != None and not isinstance(tensor, kind), (
-            f"{name} is {tensor}; it must be a tensor of shape {layout}"
-        )
 
 
 def require_floats(name: str, tensor: nl.NkiTensor, rank: int, layout: str) -> None:

@@ -16,8 +16,8 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import Span, sbuf_tile
-from .arguments import new_result, require_floats, require_row_values, require_tensor
+from ..tiles import Span, require_tensor, sbuf_tile
+from .arguments import new_result, require_floats, require_row_values
 from .engines import sum_on_scalar_engine
 from .exponentials import Exponentials
 from .rows import load_piece, load_row_values, plan_rows, store_piece
