@@ -127,6 +127,8 @@ def shapes(target: str, size: str) -> list[Shape]:
     ):
         if (mask == "window" and seq <= 4096) or (size == "quick" and ratio == 4 and seq > 2048):
             continue
+        if size == "usual" and seq > 4096 and ratio == 4 and lnc == 2:
+            continue  # With one KV head the peer's backward pass would idle a core; two would repeat the one-core case.
         budget = {"full": 32 * seq, "usual": 32 * 1024, "quick": 4 * 1024}[size]
         heads = min(32, max(budget // seq if seq <= 4096 or size == "full" else 1, ratio, lnc))
         found.append(Shape(seq, head_size, mask, heads, heads // ratio, lnc))

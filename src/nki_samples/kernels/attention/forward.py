@@ -113,7 +113,8 @@ def flash_fwd(
 
     plan = make_plan(sizes, problem.band, config, _forward_footprint(problem))
     # exp needs the maxima of the whole group and P V its whole P^T, so each lags the stage before by a full step.
-    pipeline = Pipeline(((_score, 0), (_weigh, 5), (_transpose, 7), (_multiply, 11), (_accumulate, 16)), [])
+    # Within a turn, a stage that frees a buffer goes before the stage that fills the next.
+    pipeline = Pipeline(((_weigh, 5), (_multiply, 12), (_transpose, 7), (_score, 0), (_accumulate, 17)), [])
     transposer, stencils = Transposer(_forward_routes(config)), None
     if problem.logits.only_scales() and not problem.tags.given() and abs(problem.logits.scale) >= SMALLEST_SCALE:
         stencils = Stencils(problem.band, problem.logits.scale, {})
@@ -251,7 +252,7 @@ def _forward_routes(config: FlashConfig) -> tuple[Route, ...]:
     if config.transposes_by_dma():  # On trn2, DMA alone would be the slowest engine.
         return (Route.DMA,) * 7 + (Route.SCALAR,) if generation == nisa.nc_version.gen3 else (Route.DMA,)
     if generation == nisa.nc_version.gen3:
-        return (Route.VECTOR, Route.SCALAR) * 3 + (Route.VECTOR,)
+        return (Route.VECTOR, Route.SCALAR) * 5 + (Route.VECTOR,)
     return Route.VECTOR, Route.SCALAR, Route.VECTOR
 
 

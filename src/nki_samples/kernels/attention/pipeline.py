@@ -17,7 +17,7 @@ SLOTS = 4
 @dataclass
 class Pipeline(nl.NKIObject):
     stages: tuple
-    """Pairs of a function of (step, slot) and its lag in turns, by increasing lag."""
+    """Pairs of a function of (step, slot) and its lag in turns. The greatest lag comes last."""
     steps: list[nl.NKIObject | None]
     """Those in flight, the latest last."""
 
