@@ -1,8 +1,9 @@
 """The tables of docs/gpu.md. It needs an NVIDIA GPU, and exits with 1 if a target is missed or a result is wrong.
 
-    python benchmarks/gpu.py [speed] [long] [catalogue]
+    python benchmarks/gpu.py [layer] [ragged] [long] [catalogue]
 
-speed       a Llama-3-8B attention layer on the GPU and on the CPU executor, at a round and at a ragged length
+layer       a Llama-3-8B attention layer at 8,192 tokens, on the GPU and on the CPU executor
+ragged      the same at 8,003 tokens
 long        attention at 32,768 tokens against PyTorch's fused attention and float64
 catalogue   every other kernel at its Llama-3-8B size, against its oracle
 """
@@ -127,7 +128,7 @@ def compared(name: str, ours: np.ndarray, theirs: np.ndarray, exact: np.ndarray)
 
 def workloads(name: str) -> list[Workload]:
     if name in ("flash_fwd", "flash_attn_bwd"):
-        return []  # `speed` has them.
+        return []  # `layer` has them.
     if name == "flash_decode":
         return [replace(LAYER, batch=8, page_size=size) for size in (None, 128)]
     return [OVER_VOCABULARY if name.startswith(("softmax", "kl_div", "cross_entropy")) else LAYER]
@@ -161,7 +162,8 @@ def catalogue() -> bool:
 
 
 PARTS: dict[str, Callable[[], bool]] = {
-    "speed": lambda: attention(LAYER, against_cpu=True) & attention(replace(LAYER, seq=8003), against_cpu=True),
+    "layer": lambda: attention(LAYER, against_cpu=True),
+    "ragged": lambda: attention(replace(LAYER, seq=8003), against_cpu=True),
     "long": lambda: attention(Workload(heads=4, kv_heads=1, seq=32_768), against_cpu=False),
     "catalogue": catalogue,
 }

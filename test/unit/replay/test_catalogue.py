@@ -11,7 +11,7 @@ from nki_samples._catalogue import CATALOGUE, Workload
 from nki_samples.emulator._replay._tiling import REDUCTIONS, tiling_of
 from nki_samples.emulator._replay._triton_source import Source
 
-from support.replay import as_list, assert_agrees, batches, replayed
+from support.replay import as_list, assert_agrees, batches, latest, replayed
 
 SMALL = Workload(heads=2, kv_heads=1, seq=300, head_size=128, width=384)
 VARIANTS = [
@@ -29,9 +29,12 @@ VARIANTS = [
 )
 def test_a_replay_agrees_with_numpy_and_with_the_oracle(device, name, options, target, lnc):
     kernel, case = CATALOGUE[name].kernel, CATALOGUE[name].case(replace(SMALL, **options))
+    (first, plan), (second, same_plan) = (
+        (replayed(kernel, *case.args, target=target, lnc=lnc, **case.kwargs), latest()) for _ in range(2)
+    )
     expected = emulator.simulate(kernel, target, lnc, strict=True)(*case.args, **case.kwargs)
-    first, second = (replayed(kernel, *case.args, target=target, lnc=lnc, **case.kwargs) for _ in range(2))
 
+    assert same_plan is plan
     assert_agrees(second, first)
     assert [str(verdict) for verdict in case.judge(second) if not verdict.passed] == []
     for got, wanted in zip(as_list(second), as_list(expected), strict=True):

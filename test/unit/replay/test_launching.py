@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from types import ModuleType
 
 import nki.isa as nisa
@@ -66,6 +67,19 @@ def test_a_constant_that_changes_anywhere_in_reach_gives_a_new_plan(device, monk
     for changes, (owner, name) in enumerate(places, 1):
         monkeypatch.setattr(owner, name, getattr(owner, name) + 1)
         assert_agrees(replayed(staged, x, settings), x + 2 + changes)
+
+
+def test_the_first_use_of_a_class_does_not_outdate_the_plan(device):
+    @dataclass
+    class Shift(nl.NKIObject):
+        value: float
+
+    def kernel(x):
+        return scaled(x, Shift(1.0).value)
+
+    _, plan = replayed(kernel, floats(4, 8)), latest()
+    assert_agrees(replayed(kernel, floats(4, 8)), 2 * floats(4, 8) + 1)
+    assert latest() is plan
 
 
 def test_the_cache_is_bounded_and_a_plan_survives_a_larger_workspace(device, monkeypatch):

@@ -67,7 +67,7 @@ class Signature:
         if kind is FunctionType:
             return value, self._frozen(_surroundings(value))
         if isinstance(value, type):
-            return value, self._frozen(_plain(vars(value).values(), FunctionType))
+            return value, self._frozen([each for each in _plain(vars(value).values(), FunctionType) if _is_own(each)])
         if any(base.__name__ == "NKIObject" for base in kind.__mro__) or kind is SimpleNamespace:
             return self._frozen((kind, vars(value)))
         if is_dataclass(value):
@@ -90,6 +90,13 @@ def _plain(values: Iterable[Any], *also: type) -> list[Any]:
 
 def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES or module.startswith(_EMULATOR)
+
+
+def _is_own(member: Any) -> bool:
+    """Not a method that was generated or lent. NKIObject adjusts those at first use, in the middle of a trace."""
+    if type(member) is not FunctionType:
+        return True
+    return not member.__code__.co_filename.startswith("<string>") and not _is_library(member.__module__ or "")
 
 
 def _surroundings(function: FunctionType) -> list[Any]:
