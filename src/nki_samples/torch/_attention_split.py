@@ -102,6 +102,8 @@ def most_instructions(extent: Extent, inputs: Inputs, options: Options) -> int:
         (inputs.sinks is not None, 0, 10),
     ):
         per_pair, per_row_tile = per_pair + given * in_pair, per_row_tile + given * in_row_tile
+    if options.dropout_p > 0:  # The columns are hashed for each section, which is small when the heads are large.
+        per_key_tile += 8
     per_kv_head = extent.group * row_tiles * (per_row_tile + visited * per_pair) + key_tiles * per_key_tile
     return 400 + extent.batch * extent.kv_heads * per_kv_head
 
