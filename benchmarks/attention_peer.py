@@ -218,7 +218,7 @@ def draw_chart(results: Results, target: str, file: Path) -> None:
         axes.axhline(1, color="grey", linewidth=1)
         axes.set(title=f"{which}, {target}, modelled", xlabel="tokens")
     figure.axes[0].set(ylabel="speed over nki-library 2.29", ylim=(0, None))
-    figure.axes[0].legend(frameon=False)
+    figure.axes[1].legend(frameon=False, ncols=2, fontsize="small")
     figure.savefig(file, dpi=90)
 
 
