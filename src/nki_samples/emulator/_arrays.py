@@ -49,6 +49,8 @@ class Arrays:
     def __init__(self) -> None:
         self.junk = np.float32(np.nan)
         """What `garbage` returns."""
+        self.product: np.ndarray | None = None
+        """Where a matmul may put its result, to save a copy."""
         self.garbage_seen: tuple[str, str] | None = None
 
     @staticmethod
@@ -70,9 +72,9 @@ class Arrays:
         """To an NKI dtype or "int64", by C's rules. Rounding into a destination is the executor's job."""
         return np.asarray(x).astype(STORED_AS.get(dtype, dtype), copy=False)
 
-    @staticmethod
-    def matmul_transposed(stationary: Array, moving: Array) -> Array:
-        return np.matmul(stationary.swapaxes(-1, -2), moving)
+    def matmul_transposed(self, stationary: Array, moving: Array) -> Array:
+        fits = self.product is not None and self.product.shape == (stationary.shape[-1], moving.shape[-1])
+        return np.matmul(stationary.swapaxes(-1, -2), moving, out=self.product if fits else None)
 
     @staticmethod
     def reshape(x: Array, shape: tuple[int, ...], replacing: int = 2) -> Array:

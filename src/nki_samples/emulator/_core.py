@@ -179,6 +179,8 @@ class Core:
         op.reads = tuple(Read(read, Form.FLOAT) if type(read) is Operand else read for read in op.reads)
         read = [read.operand for read in op.reads if type(read) is Read]
         op.inputs = (*read, *(operand.index for operand in (*read, *op.writes) if operand.index is not None))
+        fixed = all(operand.layout.on_chip and operand.index is None for operand in (*op.inputs, *op.writes))
+        op.is_local = fixed and bool(op.writes) and op.rendezvous is None and not op.destroys
         op.psum_reads = tuple(operand for operand in read if operand.buffer is PSUM)
         op.psum_writes = tuple(operand for operand in op.writes if operand.buffer is PSUM)
         return op

@@ -17,6 +17,9 @@ class Coverage:
         self.bands = [(0, PARTITIONS, 0)]
 
     def add(self, layout: Layout) -> None:
+        if len(self.bands) == 1 and layout.partitions == PARTITIONS:
+            self.bands = [(0, PARTITIONS, self.bands[0][2] | layout.byte_mask)]
+            return
         self._update(layout, layout.byte_mask, -1)
 
     def remove(self, layout: Layout) -> None:

@@ -46,6 +46,8 @@ class Executor:
         if self.core.launch.has_specs and self._lacks_values(op, tensors):
             return
         self.saw_invalid, self.xp.garbage_seen = False, None
+        if op.is_local and type(adds_to) is bool and self._run_plainly(op, tensors, adds_to):
+            return
         skipped: list[np.ndarray] = []
         values, junk, cause = self._read_all(op, tensors, skipped)
         if op.rendezvous is not None:
@@ -59,8 +61,8 @@ class Executor:
             if not junk and self.xp.garbage_seen:
                 self.core.hazard(*self.xp.garbage_seen)
                 cause = f"{locate(calling_site())}: {self.xp.garbage_seen[1]}"
-        elif self.saw_invalid and any(np.isnan(result).any() for result in results):
-            self.core.hazard("N9", f"{op.name} produced a NaN, which the runtime may treat as a failed execution")
+        elif self.saw_invalid:
+            self._report_nan(op, results)
 
         if op.reorders and any(mask.any() for mask in skipped):
             raise refusal("M10", f"an index of {op.name} is out of bounds, and skipping it aborts the chip; clamp it")
@@ -74,6 +76,48 @@ class Executor:
             if mask is not None:
                 tensors[operand.slot]._memory.cause = cause or tensors[operand.slot]._memory.cause
             self._write(op, operand, tensors, result, mask, skipped)
+
+    def _run_plainly(self, op: Op, tensors: list[NkiTensor], adds: bool) -> bool:
+        """The usual case, with fewer copies: all that is read is defined. If not, it does nothing and returns False."""
+        values = []
+        for read in op.reads:
+            if type(read) is Read:
+                operand, form = read
+                layout, memory = operand.layout, tensors[operand.slot]._memory
+                read = memory.widened.get(layout) if form is Form.WEIGHTS else None
+                if read is None:
+                    if memory.undefined(layout) is not None:
+                        return False
+                    read = _in_form(memory.view(layout), form).reshape(operand.partitions, operand.free_size)
+                    if form is Form.WEIGHTS and layout.extent.address is None:
+                        memory.widened[layout] = read
+            values.append(read)
+        layout, memory = op.writes[0].layout, tensors[op.writes[0].slot]._memory
+        target = memory.view(layout)
+        if adds and (layout.dtype != "float32" or memory.undefined(layout) is not None):
+            return False
+        self.xp.product = target if op.is_matmul and not adds and layout.dtype == "float32" else None
+        results = self._compute(op, values)
+        self.xp.product = None
+        if self.xp.garbage_seen:
+            return False
+        if self.saw_invalid:
+            self._report_nan(op, results)
+        if adds:
+            target += results[0].reshape(layout.shape)
+            return True
+        for operand, result in zip(op.writes, results, strict=True):
+            layout, memory = operand.layout, tensors[operand.slot]._memory
+            memory.prepare_write()
+            if result is not target:
+                view = target if operand is op.writes[0] else memory.view(layout)
+                view[...] = _shaped(narrow(np.asarray(result), layout.dtype), operand)
+            memory.mark_written(layout)
+        return True
+
+    def _report_nan(self, op: Op, results: Sequence[np.ndarray]) -> None:
+        if any(np.isnan(result).any() for result in results):
+            self.core.hazard("N9", f"{op.name} produced a NaN, which the runtime may treat as a failed execution")
 
     def _lacks_values(self, op: Op, tensors: list[NkiTensor]) -> bool:
         """Skip what depends on an argument that has a shape but no values, and mark its results alike."""

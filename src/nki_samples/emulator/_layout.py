@@ -116,6 +116,10 @@ class Layout:
         return merge_axes(self.shape[1:], self.strides[1:])
 
     @cached_property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.itemsize for stride in self.strides)
+
+    @cached_property
     def inner_stride(self) -> int:
         return self.free_axes[-1][0] if self.free_axes else 1
 

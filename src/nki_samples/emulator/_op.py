@@ -124,6 +124,8 @@ class Op:
     engine_state: tuple[tuple[str, Operand], ...] = ()
     inputs: tuple[Operand, ...] = ()
     """Every operand that it depends on, run-time indices included."""
+    is_local: bool = False
+    """It writes tiles at fixed places on this core, reads such tiles, and does nothing else."""
     psum_reads: tuple[Operand, ...] = ()
     psum_writes: tuple[Operand, ...] = ()
 

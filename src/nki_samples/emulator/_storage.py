@@ -45,9 +45,7 @@ class PsumSums:
 
 def element_view(buffer: np.ndarray, row_bytes: int, layout: Layout, dtype: np.dtype) -> np.ndarray:
     """The elements of a layout with no run-time index, in a buffer of rows."""
-    strides = [stride * layout.itemsize for stride in layout.strides]
-    if layout.on_chip:
-        strides[0] = row_bytes
+    strides = (row_bytes, *layout.byte_strides[1:]) if layout.on_chip else layout.byte_strides
     return np.ndarray(layout.shape, dtype, buffer, layout.first_partition * row_bytes + layout.start_byte, strides)
 
 
@@ -72,7 +70,8 @@ class Memory:
     __slots__ = ("_data", "_flags", "_written", "borrowed", "cause", "row_bytes", "rows", "valueless", "widened")
 
     def __init__(self, rows: int, row_bytes: int, on_chip: bool) -> None:
-        self.rows, self.row_bytes = rows, row_bytes
+        # Rows a power of two apart would fall into the same sets of the host's cache.
+        self.rows, self.row_bytes = rows, row_bytes + (64 if on_chip and row_bytes % 1024 == 0 else 0)
         self._data: np.ndarray | None = None
         # Defined bytes are tracked by the cheapest means that is exact: nothing when all are defined, a coverage
         # while a tile is only ever read where it was written, otherwise one flag for each byte.
