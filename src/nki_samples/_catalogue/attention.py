@@ -12,9 +12,7 @@ from ..emulator import Spec
 from ..kernels.attention import FlashConfig, flash_attn_bwd, flash_fwd
 from ..oracles import AttentionOptions
 from .attention_call import AttentionCall, swapped
-from .entry import Case, Entry, Workload, WorkloadError
-
-_FLOATS = ("bfloat16", "float16", "float32")
+from .entry import FLOAT_TYPES, Case, Entry, Workload, WorkloadError
 
 
 def _random_inputs(workload: Workload, shapes_only: bool) -> list[Any]:
@@ -44,11 +42,11 @@ def _stored_inputs(workload: Workload) -> list[np.ndarray]:
             arrays[name] = array = array.view(ml_dtypes.bfloat16)
         if array.ndim != 4 or array.size == 0:
             raise WorkloadError(f"{name} in {path} has shape {array.shape}; it must have four dimensions, none empty")
-        if array.dtype.name not in (*_FLOATS, "float64") or not np.isfinite(array).all():
+        if array.dtype.name not in (*FLOAT_TYPES, "float64") or not np.isfinite(array).all():
             raise WorkloadError(f"{name} in {path} must hold finite floats; its dtype is {array.dtype}")
     dtypes = sorted({array.dtype.name for array in arrays.values()})
-    if workload.dtype is None and (len(dtypes) > 1 or dtypes[0] not in _FLOATS):
-        raise WorkloadError(f"{path} holds {' and '.join(dtypes)}; choose one of {', '.join(_FLOATS)} with --dtype")
+    if workload.dtype is None and (len(dtypes) > 1 or dtypes[0] not in FLOAT_TYPES):
+        raise WorkloadError(f"{path} holds {' and '.join(dtypes)}; choose one of {', '.join(FLOAT_TYPES)} with --dtype")
 
     q, k, v = (arrays[name] for name in "qkv")
     if workload.layout == "kernel":

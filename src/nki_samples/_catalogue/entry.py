@@ -18,14 +18,14 @@ def _option(default: Any, help: str, group: str, least: int | None = None, choic
     return field(default=default, metadata={"help": help, "group": group, "least": least, "choices": choices})
 
 
-_FLOATS = ("bfloat16", "float16", "float32")
+FLOAT_TYPES = ("bfloat16", "float16", "float32")
 
 
 @dataclass(frozen=True)
 class Workload:
     """What to run a kernel on. Each field is also an option of the command, and a kernel reads those it needs."""
 
-    dtype: str | None = _option(None, "By default bfloat16, or that of the .npz file.", "Inputs", choices=_FLOATS)
+    dtype: str | None = _option(None, "By default bfloat16, or that of the .npz file.", "Inputs", choices=FLOAT_TYPES)
     seed: int = _option(0, "Of the random inputs and of dropout.", "Inputs", least=0)
     npz: Path | None = _option(None, "Your own q, k, v and optionally dy; they set the shape.", "Inputs")  # noqa: RUF009
     layout: str = _option(
@@ -78,7 +78,7 @@ class Workload:
     attn_core_tile_size: int | None = _option(None, "The most query tiles on chip at once.", "FlashConfig", least=1)
     use_dma_transpose: bool = _option(False, "Give transposes to the DMA engines.", "FlashConfig")
     should_transpose_v: bool = _option(False, "Pass v with its features first.", "FlashConfig")
-    lse_dtype: str | None = _option(None, "Of the forward pass's stored lse.", "FlashConfig", choices=_FLOATS)
+    lse_dtype: str | None = _option(None, "Of the forward pass's stored lse.", "FlashConfig", choices=FLOAT_TYPES)
 
 
 @dataclass(frozen=True)

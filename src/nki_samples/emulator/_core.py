@@ -72,8 +72,7 @@ class Core:
     def _whole(self, buffer: MemoryRegion) -> Memory:
         """All of SBUF or PSUM, which placed tiles alias."""
         if buffer not in self._placed:
-            # The padding keeps a column from falling into one set of the host's cache.
-            row_bytes = (self.chip.sbuf_bytes if buffer is SBUF else PSUM_BYTES) + 64
+            row_bytes = self.chip.sbuf_bytes if buffer is SBUF else PSUM_BYTES
             self._placed[buffer] = Memory(PARTITIONS, row_bytes, on_chip=True)
         return self._placed[buffer]
 

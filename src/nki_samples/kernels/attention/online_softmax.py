@@ -9,13 +9,9 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..spare_engine import spare_engine
 from ..tiles import TILE, sbuf_tile
 from .mask import LOWEST_SCORE
-
-
-def bookkeeping_engine() -> nisa.engine:
-    """For bookkeeping in SBUF. The Vector Engine limits the forward pass, except on trn1, where it has time."""
-    return nisa.engine.vector if nisa.get_nc_version() == nisa.nc_version.gen2 else nisa.engine.gpsimd
 
 
 @dataclass
@@ -43,20 +39,16 @@ class OnlineSoftmax(nl.NKIObject):
         if before == None:
             return None
         shrink = sbuf_tile(shape)
-        nisa.tensor_tensor(
-            dst=self.neg_max, data1=self.neg_max, data2=before, op=nl.minimum, engine=bookkeeping_engine()
-        )
-        nisa.tensor_tensor(dst=shrink, data1=self.neg_max, data2=before, op=nl.subtract, engine=bookkeeping_engine())
+        nisa.tensor_tensor(dst=self.neg_max, data1=self.neg_max, data2=before, op=nl.minimum, engine=spare_engine())
+        nisa.tensor_tensor(dst=shrink, data1=self.neg_max, data2=before, op=nl.subtract, engine=spare_engine())
         nisa.activation(dst=shrink, op=nl.exp, data=shrink)
         return shrink
 
     def add(self, sums: nl.NkiTensor, shrink: nl.NkiTensor | None) -> None:
         """total = total * shrink + sums."""
         if shrink != None:
-            nisa.tensor_tensor(
-                dst=self.total, data1=self.total, data2=shrink, op=nl.multiply, engine=bookkeeping_engine()
-            )
-            nisa.tensor_tensor(dst=sums, data1=sums, data2=self.total, op=nl.add, engine=bookkeeping_engine())
+            nisa.tensor_tensor(dst=self.total, data1=self.total, data2=shrink, op=nl.multiply, engine=spare_engine())
+            nisa.tensor_tensor(dst=sums, data1=sums, data2=self.total, op=nl.add, engine=spare_engine())
         self.total = sums
 
     def normaliser(self, kept_share: float) -> nl.NkiTensor:

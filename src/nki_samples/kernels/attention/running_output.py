@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..spare_engine import spare_engine
 from ..tiles import TILE, ceil_div, chunk_runs, psum_tile, sbuf_tile
 from ..transpose import copy_on_scalar_engine
-from .online_softmax import OnlineSoftmax, bookkeeping_engine
+from .online_softmax import OnlineSoftmax
 from .problem import Problem, Queries, clear_padding, tile_columns
 from .weighted_sum import WeightedSum
 
@@ -83,7 +84,7 @@ def start_output(problem: Problem, queries: Queries, o: nl.NkiTensor, lse: nl.Nk
 
 def _scale_rows(dst: nl.NkiTensor, src: nl.NkiTensor, factors: nl.NkiTensor) -> None:
     """dst[p, t, :] = src[p, t, :] * factors[p, t]. GpSimd cannot reach PSUM."""
-    engine = bookkeeping_engine() if src.buffer == nl.sbuf else nisa.engine.vector
+    engine = spare_engine() if src.buffer == nl.sbuf else nisa.engine.vector
     spread = factors.expand_dim(2).broadcast(2, src.shape[2])
     nisa.tensor_tensor(dst=dst, data1=src, data2=spread, op=nl.multiply, engine=engine)
 

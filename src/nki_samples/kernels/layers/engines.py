@@ -12,11 +12,6 @@ from ..tiles import psum_tile, sbuf_tile
 LARGEST_FLOAT32 = 3.4028234663852886e38
 
 
-def spare_engine() -> nisa.engine:
-    """For a sum or product of two SBUF tiles. On trn1, GpSimd would only take its port to SBUF from Vector."""
-    return nisa.engine.vector if nisa.get_nc_version() == nisa.nc_version.gen2 else nisa.engine.gpsimd
-
-
 def hardware_dge() -> nisa.dge_mode:
     """Keeps the descriptors of a DMA off GpSimd, where the chip has another generator."""
     return nisa.dge_mode.unknown if nisa.get_nc_version() == nisa.nc_version.gen2 else nisa.dge_mode.hwdge

@@ -10,10 +10,11 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..spare_engine import spare_engine
 from ..tiles import BANK, TILE, Span, is_float, psum_tile, sbuf_tile
 from .arguments import new_result, require_floats, require_shape
 from .column_sums import start_column_sums
-from .engines import LARGEST_FLOAT32, spare_engine, sum_on_scalar_engine
+from .engines import LARGEST_FLOAT32, sum_on_scalar_engine
 from .rows import load_piece, plan_rows, store_piece
 
 _LOG_FLOOR = 1e-19

@@ -15,9 +15,10 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..spare_engine import spare_engine
 from ..tiles import BANK, Span, sbuf_tile, spans
 from .arguments import new_result, require_floats, require_row_values
-from .engines import spare_engine, staged_in_psum, sum_on_scalar_engine
+from .engines import staged_in_psum, sum_on_scalar_engine
 from .normalisation import Parameter, checked_parameter, norm_gradients, reciprocal_deviation, require_eps
 from .rows import Piece, RowPlan, RowReader, load_piece, plan_rows, store_piece
 

@@ -16,10 +16,11 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..spare_engine import spare_engine
 from ..tiles import Span, psum_tile, sbuf_tile
 from .arguments import new_result, require_floats, require_row_values, require_shape
 from .column_sums import ColumnSums, start_column_sums
-from .engines import spare_engine, staged_in_psum, sum_on_scalar_engine
+from .engines import staged_in_psum, sum_on_scalar_engine
 from .rows import Piece, RowPlan, RowReader, load_row_values, plan_rows, store_piece
 
 

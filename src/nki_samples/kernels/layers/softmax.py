@@ -11,9 +11,10 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from ..spare_engine import spare_engine
 from ..tiles import sbuf_tile
 from .arguments import new_result, require_floats, require_shape
-from .engines import spare_engine, sum_on_scalar_engine
+from .engines import sum_on_scalar_engine
 from .exponentials import Exponentials
 from .rows import plan_rows, store_piece
 
