@@ -6,7 +6,8 @@ is free to put a batch in front.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,18 @@ from ._dtypes import STORED_AS
 from ._errors import refusal
 
 Array = Any
+
+_UFUNC_BUFFER = 256
+
+
+@contextmanager
+def rows_unbuffered() -> Iterator[None]:
+    """NumPy copies rows shorter than its buffer into it, which doubles the cost of a pass over a tile."""
+    before = np.setbufsize(_UFUNC_BUFFER)
+    try:
+        yield
+    finally:
+        np.setbufsize(before)
 
 
 class Arrays:
@@ -49,8 +62,8 @@ class Arrays:
     def __init__(self) -> None:
         self.junk = np.float32(np.nan)
         """What `garbage` returns."""
-        self.product: np.ndarray | None = None
-        """Where a matmul may put its result, to save a copy."""
+        self.destination: np.ndarray | None = None
+        """The fp32 tile of an instruction that `fills_destination`, if its result may go straight there."""
         self.garbage_seen: tuple[str, str] | None = None
 
     @staticmethod
@@ -73,8 +86,11 @@ class Arrays:
         return np.asarray(x).astype(STORED_AS.get(dtype, dtype), copy=False)
 
     def matmul_transposed(self, stationary: Array, moving: Array) -> Array:
-        fits = self.product is not None and self.product.shape == (stationary.shape[-1], moving.shape[-1])
-        return np.matmul(stationary.swapaxes(-1, -2), moving, out=self.product if fits else None)
+        return np.matmul(stationary.swapaxes(-1, -2), moving, out=self.destination)
+
+    def outcome(self, function: str, first: Array, second: Array) -> Array:
+        """The NumPy function of that name, as the last step towards an instruction's first result."""
+        return self._REDUCERS[function](first, second, out=self.destination)
 
     @staticmethod
     def reshape(x: Array, shape: tuple[int, ...], replacing: int = 2) -> Array:
@@ -83,8 +99,7 @@ class Arrays:
 
     @staticmethod
     def swap(x: Array, first: int, second: int) -> Array:
-        # Walking down the columns of a wide tile misses the cache at every step. Gathering the rows first does not.
-        return np.ascontiguousarray(x).swapaxes(first, second)
+        return x.swapaxes(first, second)
 
     @staticmethod
     def take(x: Array, positions: Array, axis: int = -1) -> Array:

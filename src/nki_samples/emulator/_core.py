@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from enum import Enum
+from enum import EnumMeta
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +15,8 @@ from ._errors import Site, calling_site, refusal
 from ._executor import Executor
 from ._gathered_columns import check_gathered_columns, gathers_columns
 from ._hardware import INSTRUCTION_CAP, PARTITIONS, PSUM_BYTES, SYNC
-from ._layout import PSUM, SBUF, SHARED_HBM, Extent, Layout, MemoryRegion
-from ._op import Form, Op, Operand, Read
+from ._layout import SBUF, SHARED_HBM, Extent, Layout, MemoryRegion
+from ._op import Op, Operand
 from ._storage import Memory, Storage
 from ._tensor import NkiTensor, VirtualRegister, frozen
 from ._trace import Trace
@@ -54,12 +54,14 @@ class Core:
 
     def allocate(self, shape: Any, dtype: Any, buffer: Any, name: str | None = "", address: Any = None) -> NkiTensor:
         # The types are in the key because 2.0 equals 2, yet is no size.
-        key = ((*shape, *map(type, shape)) if type(shape) in (tuple, list) else shape, dtype, buffer, frozen(address))
+        key: Any = ((*shape, *map(type, shape)) if type(shape) in (tuple, list) else shape, dtype, buffer)
+        if address is not None:
+            key = key, frozen(address)
         layout = self.launch.layouts.get(key)
         if layout is None:
             layout = self.launch.layouts[key] = new_layout(self.chip, shape, dtype, buffer, address)
         extent = layout.extent
-        storage = Storage(extent, calling_site(), name or "")
+        storage = Storage(extent, calling_site(3), name or "")
         if layout.on_chip:
             self.trace.tiles.append(storage)
         memory = Memory(extent.rows, extent.row_bytes, layout.on_chip) if address is None else self._whole(buffer)
@@ -106,35 +108,37 @@ class Core:
         """Check, record and run one instruction, and return its position in the trace."""
         tensors: list[NkiTensor] = []
         key: list[Any] = [define]
-        for value in (*args, *kwargs.values()):
-            if type(value) is NkiTensor and value._index is None:
+        for value in (*args, *kwargs.values()) if args else kwargs.values():
+            kind = type(value)
+            if kind is NkiTensor and value._index is None:
                 tensors.append(value)
                 key.append(value._layout)
+            elif kind is bool or kind is int or type(kind) is EnumMeta or value is None:
+                key.append((kind, value))
             else:
                 key.append(_signature(value, tensors))
         if "name" in kwargs:  # A label for AWS's profiler, different at every call.
             key[1 + len(args) + list(kwargs).index("name")] = None
-        key.extend(kwargs)
+        key += kwargs
         op = self.launch.ops.get(signature := tuple(key))
         if op is None:
             op = self.launch.ops[signature] = self._define(define, args, kwargs, len(tensors))
 
-        site, steps = calling_site(), self.trace.steps
+        site, steps = calling_site(3), self.trace.steps
         position = len(steps)
         for rule, message in op.hazards:
             self.launch.report(rule, message, site)
         for name, operand in op.engine_state:
             if name not in self._engine_state:
-                state = self._engine_state[name] = self.new_state(PARTITIONS, operand.free_size, operand.dtype, name)
-                if operand.initial is not None:
-                    state._memory.view(state._layout)[...] = operand.initial
-                    state._memory.mark_written(state._layout)
+                self._start_state(name, operand)
             tensors.append(self._engine_state[name])
-        storages = [tensor._storage for tensor in tensors]
-        for storage in storages:
+        storages = []
+        for tensor in tensors:
+            storage = tensor._storage
             if storage.first_use < 0:
                 storage.first_use = position
             storage.last_use = position
+            storages.append(storage)
         for operand in op.writes:
             storages[operand.slot].written = True
         steps.append((op, storages, site))
@@ -153,6 +157,12 @@ class Core:
         elif op.rendezvous is not None:
             self.meet(op, None)
         return position
+
+    def _start_state(self, name: str, operand: Operand) -> None:
+        state = self._engine_state[name] = self.new_state(PARTITIONS, operand.free_size, operand.dtype, name)
+        if operand.initial is not None:
+            state._memory.view(state._layout)[...] = operand.initial
+            state._memory.mark_written(state._layout)
 
     def _define(self, define: Callable[..., Op], args: tuple[Any, ...], kwargs: dict[str, Any], slots: int) -> Op:
         operands: list[Operand] = []
@@ -175,13 +185,7 @@ class Core:
         op.name, op.hazards, op.engine_state = define.__name__, tuple(hazards), tuple(states)
         if any(map(gathers_columns, operands)):
             check_gathered_columns(op, inspect.signature(define).bind(*positional, **keywords).arguments)
-        op.reads = tuple(Read(read, Form.FLOAT) if type(read) is Operand else read for read in op.reads)
-        read = [read.operand for read in op.reads if type(read) is Read]
-        op.inputs = (*read, *(operand.index for operand in (*read, *op.writes) if operand.index is not None))
-        fixed = all(operand.layout.on_chip and operand.index is None for operand in (*op.inputs, *op.writes))
-        op.is_local = fixed and bool(op.writes) and op.rendezvous is None and not op.destroys
-        op.psum_reads = tuple(operand for operand in read if operand.buffer is PSUM)
-        op.psum_writes = tuple(operand for operand in op.writes if operand.buffer is PSUM)
+        op.classify_operands()
         return op
 
     # Run-time control flow and the other core
@@ -266,7 +270,7 @@ def _signature(value: Any, tensors: list[NkiTensor]) -> Any:
         return tuple([_signature(item, tensors) for item in value])
     if kind.__hash__ is None:
         raise refusal("P17", f"an instruction cannot take a {kind.__name__}; pass a tile or a compile-time constant")
-    return value if kind is int or value is None or isinstance(value, Enum) else (kind, value)
+    return kind, value
 
 
 def _as_operands(value: Any, operands: list[Operand]) -> Any:
@@ -276,7 +280,8 @@ def _as_operands(value: Any, operands: list[Operand]) -> Any:
     if type(value) is NkiTensor:
         operand = Operand(value._layout, len(operands))
         operands.append(operand)
-        operand.index = _as_operands(value._index, operands)
+        if value._index is not None:
+            operand.index = _as_operands(value._index, operands)
         return operand
     if type(value) is list or type(value) is tuple:
         return tuple(_as_operands(item, operands) for item in value)

@@ -24,9 +24,9 @@ class NotEmulatedError(NotImplementedError):
     """The kernel uses a part of NKI that the emulator does not have. The kernel itself may be right."""
 
 
-def calling_site() -> Site:
-    """The innermost place on the stack that is outside the emulator."""
-    frame: FrameType = sys._getframe(1)
+def calling_site(depth: int = 1) -> Site:
+    """The innermost place on the stack that is outside the emulator, looking from `depth` calls up."""
+    frame: FrameType = sys._getframe(depth)
     while frame.f_code.co_filename.startswith(_EMULATOR_DIR) and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti

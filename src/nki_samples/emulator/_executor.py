@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._arrays import Arrays
+from ._direct import Direct, Port
 from ._errors import calling_site, locate, refusal
 from ._hardware import GPSIMD_GROUP, QUADRANT, TENSOR
 from ._indirect import Addresses
-from ._layout import SHARED_HBM
-from ._op import Form, Op, Operand, Read
-from ._rounding import narrow, widen
-from ._storage import UNSIGNED, bits_differ
+from ._layout import SHARED_HBM, Layout
+from ._op import Op, Operand, Read
+from ._rounding import fitted, in_form, narrow, widen
+from ._storage import bits_differ
 from ._tensor import NkiTensor
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class Executor:
     def __init__(self, core: Core) -> None:
         self.core, self.xp = core, Arrays()
         self.saw_invalid = False
+        self._direct: dict[Op, Direct] = {}
+        self._ports: dict[Layout, Port] = {}
 
     def note_invalid(self, *_: Any) -> None:
         """NumPy's callback for an invalid operation, which spares a search for NaN after every instruction."""
@@ -46,8 +49,15 @@ class Executor:
         if self.core.launch.has_specs and self._lacks_values(op, tensors):
             return
         self.saw_invalid, self.xp.garbage_seen = False, None
-        if op.is_local and type(adds_to) is bool and self._run_plainly(op, tensors, adds_to):
-            return
+        if op.is_local and type(adds_to) is bool:
+            direct = self._direct.get(op)
+            if direct is None:
+                direct = self._direct[op] = Direct(op, tensors, self._ports)
+            if direct.run(self, tensors, adds_to):
+                return
+        self._run_in_full(op, tensors, adds_to)
+
+    def _run_in_full(self, op: Op, tensors: list[NkiTensor], adds_to: np.ndarray | bool) -> None:
         skipped: list[np.ndarray] = []
         values, junk, cause = self._read_all(op, tensors, skipped)
         if op.rendezvous is not None:
@@ -55,14 +65,14 @@ class Executor:
 
         undefined: Sequence[Mask] = (None,) * len(op.writes)
         if not junk:
-            results = self._compute(op, values)
+            results = self.compute(op, values)
         if junk or self.xp.garbage_seen:
             results, undefined = self._compute_with_junk(op, values, junk)
             if not junk and self.xp.garbage_seen:
                 self.core.hazard(*self.xp.garbage_seen)
                 cause = f"{locate(calling_site())}: {self.xp.garbage_seen[1]}"
         elif self.saw_invalid:
-            self._report_nan(op, results)
+            self.report_nan(op, results)
 
         if op.reorders and any(mask.any() for mask in skipped):
             raise refusal("M10", f"an index of {op.name} is out of bounds, and skipping it aborts the chip; clamp it")
@@ -77,45 +87,7 @@ class Executor:
                 tensors[operand.slot]._memory.cause = cause or tensors[operand.slot]._memory.cause
             self._write(op, operand, tensors, result, mask, skipped)
 
-    def _run_plainly(self, op: Op, tensors: list[NkiTensor], adds: bool) -> bool:
-        """The usual case, with fewer copies: all that is read is defined. If not, it does nothing and returns False."""
-        values = []
-        for read in op.reads:
-            if type(read) is Read:
-                operand, form = read
-                layout, memory = operand.layout, tensors[operand.slot]._memory
-                read = memory.widened.get(layout) if form is Form.WEIGHTS else None
-                if read is None:
-                    if memory.undefined(layout) is not None:
-                        return False
-                    read = _in_form(memory.view(layout), form).reshape(operand.partitions, operand.free_size)
-                    if form is Form.WEIGHTS and layout.extent.address is None:
-                        memory.widened[layout] = read
-            values.append(read)
-        layout, memory = op.writes[0].layout, tensors[op.writes[0].slot]._memory
-        target = memory.view(layout)
-        if adds and (layout.dtype != "float32" or memory.undefined(layout) is not None):
-            return False
-        self.xp.product = target if op.is_matmul and not adds and layout.dtype == "float32" else None
-        results = self._compute(op, values)
-        self.xp.product = None
-        if self.xp.garbage_seen:
-            return False
-        if self.saw_invalid:
-            self._report_nan(op, results)
-        if adds:
-            target += results[0].reshape(layout.shape)
-            return True
-        for operand, result in zip(op.writes, results, strict=True):
-            layout, memory = operand.layout, tensors[operand.slot]._memory
-            memory.prepare_write()
-            if result is not target:
-                view = target if operand is op.writes[0] else memory.view(layout)
-                view[...] = _shaped(narrow(np.asarray(result), layout.dtype), operand)
-            memory.mark_written(layout)
-        return True
-
-    def _report_nan(self, op: Op, results: Sequence[np.ndarray]) -> None:
+    def report_nan(self, op: Op, results: Sequence[np.ndarray]) -> None:
         if any(np.isnan(result).any() for result in results):
             self.core.hazard("N9", f"{op.name} produced a NaN, which the runtime may treat as a failed execution")
 
@@ -140,9 +112,6 @@ class Executor:
                 continue
             operand, form = read
             layout, memory = operand.layout, tensors[operand.slot]._memory
-            if form is Form.WEIGHTS and layout in memory.widened:
-                values.append(memory.widened[layout])
-                continue
             if operand.index is None:
                 value, undefined = memory.view(layout), memory.undefined(layout)
             else:
@@ -150,7 +119,7 @@ class Executor:
                 value, undefined = addresses.read()
                 if op.skips_out_of_bounds:
                     skipped.append(~addresses.valid)
-            values.append(_in_form(value, form).reshape(operand.partitions, operand.free_size))
+            values.append(in_form(value, form).reshape(operand.partitions, operand.free_size))
             if undefined is not None:
                 junk[len(values) - 1] = undefined.reshape(operand.partitions, operand.free_size)
                 cause = cause or memory.cause or f"{locate(calling_site())} read {operand} where nothing was written"
@@ -159,8 +128,6 @@ class Executor:
                         operand
                     )
                     self.core.hazard("N9", f"{op.name} reads undefined values from {operand}; {remedy}")
-            elif form is Form.WEIGHTS and operand.index is None and layout.extent.address is None:
-                memory.widened[layout] = values[-1]
         return values, junk, cause
 
     def _addresses(self, op: Op, operand: Operand, tensors: list[NkiTensor]) -> Addresses:
@@ -176,12 +143,15 @@ class Executor:
             self.core.trace.indices[len(self.core.trace.steps) - 1, operand.slot] = index.copy()
         return Addresses(operand.layout, tensors[operand.slot]._memory, index, group, op.skips_out_of_bounds)
 
-    def _compute(self, op: Op, values: list[Any]) -> Sequence[np.ndarray]:
+    def compute(self, op: Op, values: list[Any]) -> Sequence[np.ndarray]:
         results = op.compute(self.xp, *values)
         if len(op.writes) == 1:
             return (results,)
         # A result that is a view of an input must not change when an earlier result is stored.
-        return [result if result.base is None else result.copy() for result in map(np.asarray, results or ())]
+        return [
+            result if result.base is None or result is self.xp.destination else result.copy()
+            for result in map(np.asarray, results or ())
+        ]
 
     def _compute_with_junk(
         self, op: Op, values: list[Any], junk: dict[int, np.ndarray]
@@ -195,7 +165,7 @@ class Executor:
                 filled[position] = np.where(
                     mask, narrow(np.asarray(filler), dtype.name).astype(dtype), values[position]
                 )
-            trials.append([np.asarray(result) for result in self._compute(op, filled)])
+            trials.append([np.asarray(result) for result in self.compute(op, filled)])
         masks: list[Mask] = []
         for first, *others in zip(*trials, strict=True):
             changed = np.logical_or.reduce(
@@ -226,8 +196,8 @@ class Executor:
         skipped: list[np.ndarray],
     ) -> None:
         layout, memory = operand.layout, tensors[operand.slot]._memory
-        result = _shaped(narrow(np.asarray(result), layout.dtype), operand)
-        undefined = None if undefined is None else _shaped(undefined, operand)
+        result = fitted(narrow(np.asarray(result), layout.dtype), layout, layout.shape)
+        undefined = None if undefined is None else fitted(undefined, layout, layout.shape)
         memory.prepare_write()
         kept = np.logical_or.reduce([mask.reshape(layout.shape) for mask in skipped]) if skipped else None
         if operand.index is not None:
@@ -283,17 +253,3 @@ def _fillers(op: Op, values: list[Any], count: int) -> list[list[Any]]:
     if op.tests_equality:  # Nor need it differ from what it is compared with.
         trials += [[value] * count for value in values if value is not None]
     return trials
-
-
-def _in_form(value: np.ndarray, form: Form) -> np.ndarray:
-    if form is Form.STORED:
-        return value
-    if form is Form.BITS:
-        return value.view(UNSIGNED[value.itemsize]).astype(np.uint32, copy=False)
-    return widen(value)
-
-
-def _shaped(result: np.ndarray, operand: Operand) -> np.ndarray:
-    if result.size != operand.size:
-        result = np.broadcast_to(result, (operand.partitions, operand.free_size))
-    return result.reshape(operand.shape)

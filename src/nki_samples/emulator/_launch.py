@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ._arguments import Arguments, map_leaves
+from ._arrays import rows_unbuffered
 from ._context import running_core, watched_cores
 from ._core import Core
 from ._errors import KernelHazard, Site, locate, refusal, source_line
@@ -60,7 +61,7 @@ class Launch:
             on_invalid = core.executor.note_invalid if core.executor else lambda *_: None
             token = running_core.set(core)
             try:
-                with np.errstate(all="ignore", invalid="call", call=on_invalid):
+                with np.errstate(all="ignore", invalid="call", call=on_invalid), rows_unbuffered():
                     return function(*own.args, **own.kwargs)
             finally:
                 running_core.reset(token)

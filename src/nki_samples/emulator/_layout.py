@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from enum import Enum
-from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
 from ._dtypes import INT32_MAX, INTEGERS, STORED_AS
 from ._errors import refusal
+from ._hardware import PARTITIONS
 
 
 class MemoryRegion(Enum):
@@ -74,18 +74,30 @@ class Layout:
         self.partitions = shape[0]
         self.free_size = prod(shape[1:])
         self.row_elements = extent.row_bytes // self.itemsize
+        self.free_axes = merge_axes(shape[1:], strides[1:])
+        """(stride, count) after dimension 0, outermost first, with adjoining axes merged and those of size 1 gone."""
+        self.inner_stride = self.free_axes[-1][0] if self.free_axes else 1
         self._locate()
+        self.byte_mask = self._bytes_covered() if self.on_chip and not self.fault else 0
+        """On chip: bit i is set if the view covers byte i of its partitions."""
+        self.has_every_partition = self.partitions == (extent.rows if extent.address is None else PARTITIONS)
+        self.suits_engines = False
+        """The rules for addressing an operand of a compute engine have been checked, and it raised nothing."""
 
     def _locate(self) -> None:
         """Find the partitions and the bytes of a row that the view spans, and check both."""
-        extent, inner = self.extent, 1 if self.on_chip else 0
+        extent = self.extent
         row, low = divmod(self.offset, self.row_elements) if self.on_chip else (0, self.offset)
         start = high = low
-        for count, stride in zip(self.shape[inner:], self.strides[inner:], strict=True):
-            if abs(stride) > INT32_MAX:
+        for axis in range(1 if self.on_chip else 0, len(self.shape)):
+            stride = self.strides[axis]
+            if not -INT32_MAX <= stride <= INT32_MAX:
                 raise refusal("L6", f"the stride {stride} does not fit 32 bits; split the tensor on the host")
-            low += min(0, (count - 1) * stride)
-            high += max(0, (count - 1) * stride)
+            reach = (self.shape[axis] - 1) * stride
+            if reach < 0:
+                low += reach
+            else:
+                high += reach
         if abs(self.offset) > INT32_MAX:
             raise refusal("L6", f"the offset {self.offset} does not fit 32 bits; split the tensor on the host")
         rows = self.partitions if self.on_chip else 1
@@ -110,23 +122,12 @@ class Layout:
         """Another view of the same allocation, `shift` elements further on."""
         return Layout(self.extent, self.dtype, shape, strides, self.offset + shift, self.indirection)
 
-    @cached_property
-    def free_axes(self) -> list[tuple[int, int]]:
-        """(stride, count) after dimension 0, outermost first, with adjoining axes merged and those of size 1 gone."""
-        return merge_axes(self.shape[1:], self.strides[1:])
-
-    @cached_property
+    @property
     def byte_strides(self) -> tuple[int, ...]:
-        return tuple(stride * self.itemsize for stride in self.strides)
+        return tuple([stride * self.itemsize for stride in self.strides])
 
-    @cached_property
-    def inner_stride(self) -> int:
-        return self.free_axes[-1][0] if self.free_axes else 1
-
-    @cached_property
-    def byte_mask(self) -> int:
-        """On chip: bit i is set if the view covers byte i of its partitions."""
-        if self.indirection is not None:
+    def _bytes_covered(self) -> int:
+        if self.indirection is not None or (len(self.free_axes) <= 1 and self.inner_stride == 1):
             return ((1 << (self.end_byte - self.low_byte)) - 1) << self.low_byte
         mask = (1 << self.itemsize) - 1
         for stride, count in reversed(self.free_axes):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ._context import current_core
 from ._errors import Site
-from ._layout import Layout
+from ._layout import PSUM, Layout
 from ._storage import Storage
 
 
@@ -114,6 +114,8 @@ class Op:
     is_matmul: bool = False
     accumulate: bool | None = False
     """A matmul's flag; the executor does the adding, since that depends on what PSUM holds."""
+    fills_destination: bool = False
+    """Its first result comes from `xp.matmul_transposed` or `xp.outcome`, and it computes no garbage."""
     writes_zeros: bool = False
     tests_equality: bool = False
     """It compares its inputs, which all broadcast to one shape, for equality."""
@@ -128,6 +130,22 @@ class Op:
     """It writes tiles at fixed places on this core, reads such tiles, and does nothing else."""
     psum_reads: tuple[Operand, ...] = ()
     psum_writes: tuple[Operand, ...] = ()
+
+    def classify_operands(self) -> None:
+        """Give each operand among `reads` its form, and fill in the fields that follow from the operands."""
+        self.reads = tuple([Read(read, Form.FLOAT) if type(read) is Operand else read for read in self.reads])
+        read = [read.operand for read in self.reads if type(read) is Read]
+        self.inputs = tuple(read)
+        self.is_local = bool(self.writes) and self.rendezvous is None and not self.destroys
+        for at, operand in enumerate((*read, *self.writes)):
+            if operand.index is not None:
+                self.inputs += (operand.index,)
+            if operand.index is not None or not operand.layout.on_chip:
+                self.is_local = False
+            if operand.buffer is PSUM and at < len(read):
+                self.psum_reads += (operand,)
+            elif operand.buffer is PSUM:
+                self.psum_writes += (operand,)
 
 
 Step = tuple[Op, list[Storage], Site]

@@ -46,7 +46,7 @@ def _matmul(core: Core, op: Op, dst: Layout, sums: PsumSums) -> np.ndarray | boo
             sums.read_since = [read for read in sums.read_since if not _overlap(read, dst)]
     elif op.accumulate and sums.last_group is not None and not _overlap(sums.last_group, dst):
         core.hazard("T4", "this sum was started before another in the same PSUM tile; give each open sum its own tile")
-    if adds_to is not False and any(_overlap(read, dst) for read in sums.read_since):
+    if adds_to is not False and sums.read_since and any(_overlap(read, dst) for read in sums.read_since):
         core.hazard("T5", f"{dst} was read before its sum was complete; read PSUM only after the last matmul")
     if sums.by_others is not None:
         sums.by_others.remove(dst)

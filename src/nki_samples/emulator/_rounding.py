@@ -2,18 +2,56 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ._dtypes import STORED_AS
+from ._layout import Layout
+from ._op import Form
+from ._storage import UNSIGNED
 
 _BFLOAT16, _FLOAT32 = STORED_AS["bfloat16"], STORED_AS["float32"]
 TFLOAT32_DROPPED_BITS = 13
 
+_WORTH_INTEGER_ROUNDING = 16_384
+"""From so many elements on, several vectorised passes beat the one of ml_dtypes, which goes element by element."""
+
+_HALF_WORD = np.array(16, np.uint32)
+
 
 def widen(values: np.ndarray) -> np.ndarray:
-    if values.dtype == _BFLOAT16:  # Twice as fast as ml_dtypes' cast.
-        return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    if values.dtype == _BFLOAT16:  # Over twice as fast as ml_dtypes' cast.
+        words = values.view(np.uint16).astype(np.uint32)
+        words <<= _HALF_WORD
+        return words.view(np.float32)
     return values.astype(np.float32, copy=False)
+
+
+def in_form(values: np.ndarray, form: Form) -> np.ndarray:
+    if form is Form.STORED:
+        return values
+    if form is Form.BITS:
+        return values.view(UNSIGNED[values.itemsize]).astype(np.uint32, copy=False)
+    return widen(values)
+
+
+def store(target: np.ndarray, values: np.ndarray, dtype: str) -> None:
+    """Round `values` into `target`, which holds `dtype`."""
+    if values.dtype == target.dtype and dtype != "tfloat32":
+        target[...] = values
+    elif dtype == "bfloat16" and values.size >= _WORTH_INTEGER_ROUNDING and _holds_numbers(values):
+        target.view(np.uint16)[...] = _kept_bits(values, 16)
+    else:
+        target[...] = narrow(values, dtype)
+
+
+def fitted(result: Any, layout: Layout, shape: tuple[int, ...]) -> np.ndarray:
+    """A result of `compute`, which may be one that broadcasts, with an entry for each element of `layout`."""
+    result = np.asarray(result)
+    if result.size != layout.size:
+        result = np.broadcast_to(result, (layout.partitions, layout.free_size))
+    return result.reshape(shape)
 
 
 def narrow(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -36,6 +74,20 @@ def narrow(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def _round_mantissa(values: np.ndarray, dropped: int) -> np.ndarray:
+    return np.where(np.isnan(values), values, (_kept_bits(values, dropped) << dropped).view(np.float32))
+
+
+def _holds_numbers(values: np.ndarray) -> bool:
+    """Whether it is fp32 without a NaN, whose bits could round to those of a number."""
+    return values.dtype == _FLOAT32 and not np.isnan(values.max())
+
+
+def _kept_bits(values: np.ndarray, dropped: int) -> np.ndarray:
+    """The upper bits of each fp32 value, rounded to nearest even."""
     words = values.view(np.uint32)
-    rounded = (words + ((1 << (dropped - 1)) - 1) + ((words >> dropped) & 1)) >> dropped << dropped
-    return np.where(np.isnan(values), values, rounded.view(np.float32))
+    kept = words >> np.uint32(dropped)
+    kept &= np.uint32(1)
+    kept += words
+    kept += np.uint32((1 << (dropped - 1)) - 1)
+    kept >>= np.uint32(dropped)
+    return kept

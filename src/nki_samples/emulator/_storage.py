@@ -67,12 +67,19 @@ class Memory:
     Tiles placed with `address=` all share one Memory for the whole SBUF or PSUM of their core.
     """
 
-    __slots__ = ("_data", "_flags", "_written", "borrowed", "cause", "row_bytes", "rows", "valueless", "widened")
+    __slots__ = (
+        "_data", "_flags", "_written", "borrowed", "cause", "columns", "is_blank", "row_bytes", "rows", "valueless",
+        "widened",
+    )  # fmt: skip
 
     def __init__(self, rows: int, row_bytes: int, on_chip: bool) -> None:
         # Rows a power of two apart would fall into the same sets of the host's cache.
         self.rows, self.row_bytes = rows, row_bytes + (64 if on_chip and row_bytes % 1024 == 0 else 0)
         self._data: np.ndarray | None = None
+        self.columns: np.ndarray | None = None
+        """In place of `data`: the elements as [column, partition], which spares the host a transpose."""
+        self.is_blank = True
+        """It has neither yet."""
         # Defined bytes are tracked by the cheapest means that is exact: nothing when all are defined, a coverage
         # while a tile is only ever read where it was written, otherwise one flag for each byte.
         self._written = Coverage() if on_chip else None
@@ -83,21 +90,35 @@ class Memory:
         """It is, or was computed from, an argument that was given by shape alone."""
         self.cause = ""
         """Where the undefined values written into it came from."""
-        self.widened: dict[Layout, np.ndarray] = {}
-        """fp32 copies of views that matmuls have read since the last write."""
+        self.widened: dict[Layout, np.ndarray | None] = {}
+        """The views that matmuls have read since the last write, with an fp32 copy of those read more than once."""
 
     @classmethod
     def holding(cls, array: np.ndarray) -> Memory:
         memory = cls(1, array.nbytes, on_chip=False)
         memory._data, memory._flags = np.ascontiguousarray(array).reshape(-1).view(np.uint8), None
-        memory.borrowed = True
+        memory.borrowed, memory.is_blank = True, False
         return memory
 
     @property
     def data(self) -> np.ndarray:
+        """The bytes, row after row."""
         if self._data is None:
-            self._data = np.empty(self.rows * self.row_bytes, np.uint8)
+            self._data, self.is_blank = np.empty(self.rows * self.row_bytes, np.uint8), False
+            if (columns := self.columns) is not None:
+                strides, self.columns = (columns.itemsize, self.row_bytes), None
+                np.ndarray(columns.shape, columns.dtype, self._data, 0, strides)[...] = columns
         return self._data
+
+    def keep_by_column(self, layout: Layout) -> None:
+        """Have a blank tile held as `columns` of this layout's elements, until `data` is asked for."""
+        if layout.extent.address is None and layout.extent.row_bytes % layout.itemsize == 0:
+            self.columns, self.is_blank = np.empty((layout.row_elements, self.rows), UNSIGNED[layout.itemsize]), False
+
+    def note_widened(self, layout: Layout, values: np.ndarray) -> None:
+        """A copy that is read only once would push more useful ones out of the host's cache, so it is not kept."""
+        if layout.extent.address is None:
+            self.widened[layout] = values if layout in self.widened else None
 
     @property
     def all_defined(self) -> bool:

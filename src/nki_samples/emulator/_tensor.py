@@ -105,13 +105,18 @@ class NkiTensor:
 
     def __getitem__(self, key: Any) -> NkiTensor:
         entries = key if type(key) is tuple else (key,)
-        # Slices cannot be hashed before Python 3.12. The types keep 2.0, which is no bound, apart from 2.
-        name = tuple(
-            [
-                (e.start, e.stop, e.step, type(e.start), type(e.stop)) if type(e) is builtins.slice else e
-                for e in entries
-            ]
-        )
+        # Slices cannot be hashed before Python 3.12. The types keep 2.0, which is no index, apart from 2.
+        parts: list[Any] = []
+        for entry in entries:
+            if type(entry) is not slice:
+                parts.append(entry if type(entry) is int else (type(entry), entry))
+                continue
+            start, stop = entry.start, entry.stop
+            if entry.step is None and (start is None is stop or type(start) is int is type(stop)):
+                parts.append((start, stop))
+            else:
+                parts.append((start, stop, entry.step, type(start), type(stop), type(entry.step)))
+        name = tuple(parts)
         try:
             layout = self._layout.derived.get(name)
         except TypeError:

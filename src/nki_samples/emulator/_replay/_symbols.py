@@ -178,6 +178,11 @@ class Symbols:
             value = self.where(values[1] < 8 * work.itemsize, value, beyond)
         return self.cast(value, result.name)
 
+    def outcome(self, function: str, first: Any, second: Any) -> Any:
+        if isinstance(first, Value) or isinstance(second, Value):
+            return self.pointwise(function, first, second)
+        return _NUMPY.outcome(function, first, second)
+
     def bitcast(self, x: Value, dtype: Any) -> Value:
         return x if x.dtype == dtype else self.elementwise("bitcast", [x], dtype)
 

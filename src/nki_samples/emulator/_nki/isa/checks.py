@@ -48,41 +48,43 @@ def require_tensors(**operands: Any) -> None:
 
 def require_on_chip(**operands: Any) -> None:
     """Each is a tile that a compute engine can address."""
-    require_tensors(**operands)
     for name, operand in operands.items():
-        layout = operand.layout
-        if not layout.on_chip:
-            raise refusal("M5", f"{name} is {operand}, and no compute engine reaches HBM; dma_copy it through SBUF")
-        alignment = next(size for size in (QUADRANT, 2 * QUADRANT, PARTITIONS) if operand.partitions <= size)
-        if layout.first_partition % alignment:
-            starts = ", ".join(map(str, range(0, PARTITIONS, alignment)))
-            raise refusal(
-                "M2",
-                f"{name}, {operand}, starts at partition {layout.first_partition}, but an operand of "
-                f"{operand.partitions} partitions starts at {starts}; move it there with a DMA",
-            )
-        _require_addressable(name, operand)
+        if type(operand) is not Operand or not operand.layout.suits_engines:
+            require_tensors(**operands)
+            _require_addressable(name, operand)
 
 
 def _require_addressable(name: str, operand: Operand) -> None:
     layout = operand.layout
+    if not layout.on_chip:
+        raise refusal("M5", f"{name} is {operand}, and no compute engine reaches HBM; dma_copy it through SBUF")
+    alignment = QUADRANT if layout.partitions <= QUADRANT else 2 * QUADRANT if layout.partitions <= 64 else PARTITIONS
+    if layout.first_partition % alignment:
+        starts = ", ".join(map(str, range(0, PARTITIONS, alignment)))
+        raise refusal(
+            "M2",
+            f"{name}, {operand}, starts at partition {layout.first_partition}, but an operand of "
+            f"{operand.partitions} partitions starts at {starts}; move it there with a DMA",
+        )
     axes = list(zip(layout.strides[1:], layout.shape[1:], strict=True))
     if len(layout.free_axes) > _MAX_FREE_AXES:
         raise refusal("M4", f"{name}, {operand}, has more than {_MAX_FREE_AXES} free axes; split the instruction")
     if len(layout.free_axes) == _MAX_FREE_AXES:
         hazard("M4", f"{name}, {operand}, has four free axes, and most instructions take three; split the instruction")
-    if any(count >= 2**16 or (count > 1 and not -(2**15) <= stride < 2**15) for stride, count in axes):
-        raise refusal(
-            "M4",
-            f"{name} has the free axes (stride, count) {axes}, but a count must stay under 65,536 and a stride "
-            "under 32,768; split the instruction",
-        )
+    for stride, count in axes:
+        if count >= 2**16 or (count > 1 and not -(2**15) <= stride < 2**15):
+            raise refusal(
+                "M4",
+                f"{name} has the free axes (stride, count) {axes}, but a count must stay under 65,536 and a stride "
+                "under 32,768; split the instruction",
+            )
     if layout.buffer is PSUM and layout.start_byte % 4:
         raise refusal("T5", f"{name}, {operand}, starts at byte {layout.start_byte}; a PSUM access starts on 4 bytes")
     if layout.indirection is not None and layout.indirection.kind == "columns":
         require_generation(4, "G9", f"the .indirect() view of {name}")
     elif (index := operand.index) is not None and (index.size != 1 or not index.layout.is_integer):
         raise refusal("M10", f"the scalar_offset of {name} is {index}; it must be an integer tile of shape (1, 1)")
+    layout.suits_engines = operand.index is None and len(layout.free_axes) < _MAX_FREE_AXES
 
 
 def require_in(buffer: MemoryRegion, rule: str, why: str, **operands: Any) -> None:

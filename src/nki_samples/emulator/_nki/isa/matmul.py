@@ -43,16 +43,21 @@ def nc_matmul(
     passes = 1 if stationary.dtype != "float32" else 2 if is_stationary_onezero or is_moving_onezero else 4
     cycles = passes * max(min(costs.MIN_ISSUE_CYCLES, rows), columns, rows / 4) / tiles
     contraction = stationary.partitions * depth
+
+    def compute(xp: Any, left: Any, right: Any) -> Any:
+        if depth > 1:
+            left, right = xp.reshape(left, (contraction, rows)), xp.reshape(right, (contraction, columns))
+        return xp.matmul_transposed(left, right)
+
     return Op(
         reads=(Read(stationary, Form.WEIGHTS), Read(moving, Form.WEIGHTS)),
         writes=(dst,),
-        compute=lambda xp, left, right: xp.matmul_transposed(
-            xp.reshape(left, (contraction, rows)), xp.reshape(right, (contraction, columns))
-        ),
+        compute=compute,
         cycles={TENSOR: cycles},
         array_part=(tile_position, tiles) if tiles > 1 else None,
         is_matmul=True,
         accumulate=None if accumulate is None else bool(accumulate),
+        fills_destination=True,
     )
 
 

@@ -9,20 +9,18 @@ from ..._errors import refusal
 from ..._layout import PRIVATE_HBM, PSUM, SBUF, SHARED_HBM, MemoryRegion
 from ..._tensor import DynamicSlice, NkiTensor, VirtualRegister
 
-
-def _allocate(shape: Any, dtype: str, buffer: MemoryRegion = SBUF, name: str = "", address: Any = None) -> NkiTensor:
-    return current_core().allocate(shape, dtype, buffer, name, address)
-
-
 if TYPE_CHECKING:
-    ndarray = _allocate
+
+    def ndarray(shape: Any, dtype: str, buffer: MemoryRegion = SBUF, name: str = "", address: Any = None) -> NkiTensor:
+        """A new tensor with undefined contents."""
+
 else:
 
     class ndarray:
         """A new tensor with undefined contents. It is a class because kernels also use it in annotations."""
 
         def __new__(cls, shape: Any, dtype: str, buffer: Any = SBUF, name: str = "", address: Any = None) -> NkiTensor:
-            return _allocate(shape, dtype, buffer, name, address)
+            return current_core().allocate(shape, dtype, buffer, name, address)
 
 
 def require_tensors(**arguments: Any) -> None:

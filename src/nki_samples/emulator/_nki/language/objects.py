@@ -11,6 +11,8 @@ from ..._hardware import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Chip, find_chi
 class NKIObject:
     """The compiler writes the initialiser of such a class itself, so it need not be a dataclass to take its fields."""
 
+    _adapted = None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         fields = list(getattr(type(self), "__annotations__", {}))
         if len(args) > len(fields):
@@ -23,11 +25,18 @@ class NKIObject:
             self.__post_init__()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if kwargs and not cls.__dict__.get("__dataclass_fields__", True):
-            _accept_keywords(cls)
-        elif "__dataclass_fields__" in cls.__dict__:
-            _default_to_none(cls.__init__)
+        if cls._adapted is not cls:
+            _adapt(cls)
         return object.__new__(cls)
+
+
+def _adapt(cls: Any) -> None:
+    """Make a dataclass's initialiser act like the compiler's. It does not exist yet when the class is created."""
+    cls._adapted = cls
+    if cls.__dict__.get("__dataclass_fields__"):
+        _default_to_none(cls.__init__)
+    elif "__dataclass_fields__" in cls.__dict__:
+        _accept_keywords(cls)
 
 
 def _accept_keywords(cls: Any) -> None:
