@@ -6,8 +6,7 @@ is free to put a batch in front.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,18 +15,6 @@ from ._dtypes import STORED_AS
 from ._errors import refusal
 
 Array = Any
-
-_UFUNC_BUFFER = 256
-
-
-@contextmanager
-def rows_unbuffered() -> Iterator[None]:
-    """NumPy copies rows shorter than its buffer into it, which doubles the cost of a pass over a tile."""
-    before = np.setbufsize(_UFUNC_BUFFER)
-    try:
-        yield
-    finally:
-        np.setbufsize(before)
 
 
 class Arrays:
@@ -71,6 +58,11 @@ class Arrays:
         from scipy.special import erf  # Slow to import, and few kernels need it.
 
         return erf(x)
+
+    @staticmethod
+    def exp_of_sum(x: Array, shift: Array) -> Array:
+        shifted = x + shift
+        return np.exp(shifted, out=shifted)
 
     @staticmethod
     def arange(count: int) -> Array:

@@ -233,6 +233,11 @@ class Core:
         """Refuse every further instruction."""
         self._cap = -inf
 
+    def finish(self) -> None:
+        """Break the cycles of references, so that the launch's tensors go as soon as its caller is done."""
+        del self.launch
+        self.executor = self.recorder = None
+
     def meet(self, op: Op, parcel: Any) -> Any:
         """Hand a parcel to the other core and wait for its own."""
         self._last_meeting = len(self.trace.steps)

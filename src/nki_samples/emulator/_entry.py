@@ -10,6 +10,7 @@ from typing import Any
 from . import _replay
 from ._core import NeedsValues
 from ._hardware import find_chip, find_cores
+from ._host import rare_collections
 from ._launch import Launch
 from ._private import PrivateCopy, sdk_is_loaded
 from ._profile import Profile
@@ -64,6 +65,7 @@ def simulate(
     if str(device) != "cpu":
         return _on_gpu(launcher, _replay.find_device(device))
 
+    @rare_collections()
     def run(*args: Any, **kwargs: Any) -> Any:
         launch = launcher.new_launch(arithmetic=True)
         results = launch.run(*launcher.call(args, kwargs), deliver=True)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ._arguments import Arguments, map_leaves
-from ._arrays import rows_unbuffered
 from ._context import running_core, watched_cores
 from ._core import Core
 from ._errors import KernelHazard, Site, locate, refusal, source_line
 from ._hardware import Chip
+from ._host import keep_freed_memory, rows_unbuffered
 from ._layout import Layout
 from ._op import Op
 from ._passes.capacity import check_capacity
@@ -66,7 +66,13 @@ class Launch:
             finally:
                 running_core.reset(token)
 
-        results = self.team.run(run_core, self.cores[-1].halt)[0]
+        if self.arithmetic:
+            keep_freed_memory()
+        try:
+            results = self.team.run(run_core, self.cores[-1].halt)[0]
+        finally:
+            for core in self.cores:
+                core.finish()
         self._check(results, arguments, site)
         if not deliver:
             return None

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._core import NeedsValues
 from .._errors import NotEmulatedError
+from .._host import rare_collections
 from .._private import PrivateCopy, sdk_is_loaded
 from .._wrapped import prepared
 from ._plan import Plan
@@ -70,7 +69,7 @@ def _plan(launcher: _Launcher, signature: Signature, workspace: Workspace) -> Pl
     if sdk_is_loaded():
         function, args, kwargs = PrivateCopy()((function, args, kwargs))
     recording = Recording(launcher.chip, launcher.lnc, launcher.has_grid, launcher.strict)
-    with _without_collection():
+    with rare_collections():
         try:
             recording.run(function, args, kwargs, deliver=False)
         except NeedsValues:
@@ -79,15 +78,3 @@ def _plan(launcher: _Launcher, signature: Signature, workspace: Workspace) -> Pl
                 "one fixed stream of instructions; use device='cpu'"
             ) from None
         return Plan(recording, stand_ins, workspace.budget)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Planning makes millions of objects that all stay alive, and the collector would walk them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -183,6 +183,9 @@ class Symbols:
             return self.pointwise(function, first, second)
         return _NUMPY.outcome(function, first, second)
 
+    def exp_of_sum(self, x: Any, shift: Any) -> Any:
+        return self.exp(x + shift)
+
     def bitcast(self, x: Value, dtype: Any) -> Value:
         return x if x.dtype == dtype else self.elementwise("bitcast", [x], dtype)
 

@@ -1,0 +1,42 @@
+"""Settings of the host's Python, NumPy and allocator that suit a launch. None changes a result."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+_UFUNC_BUFFER = 256
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_LARGE_BLOCK_BYTES = 30 << 20
+
+
+@contextmanager
+def rows_unbuffered() -> Iterator[None]:
+    """NumPy copies rows shorter than its buffer into it, which doubles the cost of a pass over a tile."""
+    before = np.setbufsize(_UFUNC_BUFFER)
+    try:
+        yield
+    finally:
+        np.setbufsize(before)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """A trace is many objects that all stay alive, and the garbage collector would walk them again and again."""
+    young, *older = gc.get_threshold()
+    changes = 0 < young < _OBJECTS_BETWEEN_COLLECTIONS  # Not if another launch, on any thread, has done it.
+    if changes:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+    try:
+        yield
+    finally:
+        if changes:
+            gc.set_threshold(young, *older)
+
+
+def keep_freed_memory() -> None:
+    """Spare each new tile its page faults: glibc keeps twice the largest block yet freed, and returns the rest."""
+    np.empty(_LARGE_BLOCK_BYTES, np.uint8)
