@@ -15,7 +15,7 @@ from ._allocation import new_layout
 from ._dtypes import INT32_MAX, STORED_AS, dtype_name
 from ._errors import Site, refusal
 from ._hardware import Chip
-from ._layout import SHARED_HBM
+from ._layout import SHARED_HBM, Layout
 from ._storage import Memory, Storage
 from ._tensor import NkiTensor
 
@@ -74,8 +74,8 @@ def map_leaves(value: Any, convert: Callable[[Any, str], Any], path: str) -> Any
 class Arguments:
     """The tensors of one launch. The caller's arrays stay as they are until `write_back`."""
 
-    def __init__(self, chip: Chip, site: Site) -> None:
-        self._chip, self._site = chip, site
+    def __init__(self, chip: Chip, site: Site, layouts: dict[Any, Layout]) -> None:
+        self._chip, self._site, self._layouts = chip, site, layouts
         self._tensors: dict[int, tuple[Any, NkiTensor]] = {}
         self.has_specs = self.uses_torch = False
 
@@ -104,6 +104,7 @@ class Arguments:
         if 0 in value.shape:
             raise refusal("P21", f"{name} has shape {value.shape}; every size must be 1 or more", self._site)
         layout = new_layout(self._chip, value.shape or (1,), dtype, SHARED_HBM, None, what=name)
+        layout = self._layouts.setdefault(("argument", layout.shape, dtype), layout)
         if isinstance(value, Spec):
             memory = Memory(1, layout.extent.row_bytes, on_chip=False)
             memory.valueless = self.has_specs = True

@@ -8,6 +8,8 @@ from enum import EnumMeta
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from . import _psum
 from ._allocation import new_layout
 from ._dtypes import STORED_AS
@@ -18,7 +20,7 @@ from ._hardware import INSTRUCTION_CAP, PARTITIONS, PSUM_BYTES, SYNC
 from ._layout import SBUF, SHARED_HBM, Extent, Layout, MemoryRegion
 from ._op import Op, Operand
 from ._storage import Memory, Storage
-from ._tensor import NkiTensor, VirtualRegister, frozen
+from ._tensor import NkiTensor, VirtualRegister
 from ._trace import Trace
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class NeedsValues(BaseException):
 class Core:
     def __init__(self, launch: Launch, rank: int) -> None:
         self.launch, self.rank, self.chip = launch, rank, launch.chip
+        self.layouts, self._ops = launch.definitions.layouts, launch.definitions.ops
         self.trace = Trace(rank)
         self.executor = Executor(self) if launch.arithmetic else None
         self.recorder: Callable[[Core, Op, list[NkiTensor], Any], None] | None = None
@@ -56,10 +59,10 @@ class Core:
         # The types are in the key because 2.0 equals 2, yet is no size.
         key: Any = ((*shape, *map(type, shape)) if type(shape) in (tuple, list) else shape, dtype, buffer)
         if address is not None:
-            key = key, frozen(address)
-        layout = self.launch.layouts.get(key)
+            key = key, repr(address)
+        layout = self.layouts.get(key)
         if layout is None:
-            layout = self.launch.layouts[key] = new_layout(self.chip, shape, dtype, buffer, address)
+            layout = self.layouts[key] = new_layout(self.chip, shape, dtype, buffer, address)
         extent = layout.extent
         storage = Storage(extent, calling_site(3), name or "")
         if layout.on_chip:
@@ -81,7 +84,7 @@ class Core:
     def new_state(self, partitions: int, width: int, dtype: str, name: str) -> NkiTensor:
         """A register or an accumulator: a tensor inside an engine."""
         extent = Extent(SBUF, partitions, width * STORED_AS[dtype].itemsize)
-        layout = self.launch.layouts.setdefault((extent, dtype), Layout(extent, dtype, (partitions, width), (width, 1)))
+        layout = self.layouts.setdefault((extent, dtype), Layout(extent, dtype, (partitions, width), (width, 1)))
         storage = Storage(extent, calling_site(), name, is_engine_state=True)
         return NkiTensor(layout, storage, Memory(partitions, extent.row_bytes, on_chip=True))
 
@@ -120,9 +123,9 @@ class Core:
         if "name" in kwargs:  # A label for AWS's profiler, different at every call.
             key[1 + len(args) + list(kwargs).index("name")] = None
         key += kwargs
-        op = self.launch.ops.get(signature := tuple(key))
+        op = self._ops.get(signature := tuple(key))
         if op is None:
-            op = self.launch.ops[signature] = self._define(define, args, kwargs, len(tensors))
+            op = self._ops[signature] = self._define(define, args, kwargs, len(tensors))
 
         site, steps = calling_site(3), self.trace.steps
         position = len(steps)
@@ -264,8 +267,8 @@ def branch(register: Operand) -> Op:
 def _signature(value: Any, tensors: list[NkiTensor]) -> Any:
     """All about an argument that an instruction's definition can see. Its tensors are appended to `tensors`."""
     kind = type(value)
-    if kind is float:  # Equal to an int, and 0.0 to -0.0, yet they are different arguments.
-        return (value.hex(),)
+    if kind is float or isinstance(value, np.floating):  # 0.0 equals -0.0, yet they are different arguments.
+        return kind, float(value).hex()
     if kind is NkiTensor:
         tensors.append(value)
         return value._layout if value._index is None else (value._layout, _signature(value._index, tensors))

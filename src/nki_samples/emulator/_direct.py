@@ -13,7 +13,7 @@ import numpy as np
 from ._dtypes import STORED_AS
 from ._layout import Layout
 from ._op import Form, Op, Read
-from ._rounding import fitted, in_form, store
+from ._rounding import conversion, fitted, store
 from ._storage import Memory
 from ._tensor import NkiTensor
 
@@ -51,11 +51,18 @@ class Port:
         offset, strides = self.by_row
         return np.ndarray(self.shape, self.dtype, memory.data, offset, strides)
 
+    def write(self, memory: Memory, result: Any) -> None:
+        if type(result) is not np.ndarray or result.shape != self.shape:
+            result = fitted(result, self.layout, self.shape)
+        if memory.is_blank and 0 < result.strides[0] < result.strides[-1]:
+            memory.keep_by_column(self.layout)
+        store(self.view(memory, True), result, self.layout.dtype)
+
 
 class Direct:
     """An Op that `is_local`, ready to run."""
 
-    __slots__ = ("_constants", "_in_place", "_op", "_reads", "_writes")
+    __slots__ = ("_constants", "_dst", "_dst_slot", "_in_place", "_later_writes", "_op", "_reads")
 
     def __init__(self, op: Op, tensors: list[NkiTensor], ports: dict[Layout, Port]) -> None:
         for operand in (*op.inputs, *op.writes):
@@ -68,62 +75,53 @@ class Direct:
             if type(read) is Read:
                 operand, form = read
                 any_order = form is Form.STORED or (form is Form.WEIGHTS and is_large)
-                as_it_is = form is Form.STORED or (form is not Form.BITS and operand.dtype == "float32")
-                self._reads.append((position, operand.slot, ports[operand.layout], any_order, not as_it_is and form))
-        self._writes = [(operand.slot, ports[operand.layout]) for operand in op.writes]
-        is_matrix = ports[dst.layout].flat is None and dst.layout.inner_stride != 0
+                convert = conversion(operand.dtype, form)
+                keeps_copy = convert is not None and form is Form.WEIGHTS and operand.layout.extent.address is None
+                self._reads.append((position, operand.slot, ports[operand.layout], any_order, convert, keeps_copy))
+        self._dst_slot, self._dst = dst.slot, ports[dst.layout]
+        self._later_writes = [(operand.slot, ports[operand.layout]) for operand in op.writes[1:]]
+        is_matrix = self._dst.flat is None and dst.layout.inner_stride != 0
         self._in_place = op.fills_destination and dst.dtype == "float32" and is_matrix
 
     def run(self, executor: Executor, tensors: list[NkiTensor], adds: bool) -> bool:
         """With `adds`, a matmul continues a sum. If the instruction meets junk, change nothing and return False."""
-        slot, dst = self._writes[0]
-        written, in_place = tensors[slot]._memory, self._in_place
+        dst, written, in_place = self._dst, tensors[self._dst_slot]._memory, self._in_place
         values = self._constants.copy()
-        for position, slot, port, any_order, form in self._reads:
+        for position, slot, port, any_order, convert, keeps_copy in self._reads:
             memory = tensors[slot]._memory
-            value = memory.widened.get(port.layout) if form is Form.WEIGHTS else None
+            value = memory.widened.get(port.layout) if keeps_copy else None
             if value is None:
                 if memory.undefined(port.layout) is not None:
                     return False
                 value = port.view(memory, any_order)
-                if form:
-                    value = in_form(value, form)
+                if convert:
+                    value = convert(value)
                 if port.flat:
                     value = value.reshape(port.flat)
-                if form is Form.WEIGHTS:
+                if keeps_copy:
                     memory.note_widened(port.layout, value)
             if memory is written:
                 in_place = False
             values[position] = value
-
-        op, xp = self._op, executor.xp
-        target: Any = dst.view(written, any_order=False) if in_place else None
-        if adds and (target is None or written.undefined(dst.layout) is not None):
+        if adds and (not in_place or written.undefined(dst.layout) is not None):
             return False
+
+        xp = executor.xp
+        target: Any = dst.view(written, False) if in_place else None
         xp.destination = None if adds else target
-        results = executor.compute(op, values)
+        results = executor.compute(self._op, values)
         xp.destination = None
         if xp.garbage_seen:
             return False
         if executor.saw_invalid:
-            executor.report_nan(op, results)
+            executor.report_nan(self._op, results)
         if adds:
-            written.prepare_write()
             target += results[0]
-            return True
-        for (slot, port), result in zip(self._writes, results, strict=True):
-            memory = tensors[slot]._memory
-            if memory.widened:
-                memory.prepare_write()
-            if result is not target:
-                _write(memory, port, result)
-            memory.mark_written(port.layout)
+        elif not in_place:
+            dst.write(written, results[0])
+        written.mark_written(dst.layout)
+        if self._later_writes:
+            for (slot, port), result in zip(self._later_writes, results[1:], strict=True):
+                port.write(tensors[slot]._memory, result)
+                tensors[slot]._memory.mark_written(port.layout)
         return True
-
-
-def _write(memory: Memory, port: Port, result: Any) -> None:
-    if type(result) is not np.ndarray or result.shape != port.shape:
-        result = fitted(result, port.layout, port.shape)
-    if memory.is_blank and 0 < result.strides[0] < result.strides[-1]:
-        memory.keep_by_column(port.layout)
-    store(port.view(memory, any_order=True), result, port.layout.dtype)

@@ -9,12 +9,15 @@ from typing import Any
 
 from . import _replay
 from ._core import NeedsValues
+from ._definitions import Definitions, keep_definitions, take_definitions
 from ._hardware import find_chip, find_cores
 from ._host import rare_collections
 from ._launch import Launch
 from ._private import PrivateCopy, sdk_is_loaded
 from ._profile import Profile
 from ._wrapped import prepared, unwrap
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 _recorders: ContextVar[tuple[list[Profile], ...]] = ContextVar("recorders", default=())
 
@@ -28,15 +31,20 @@ class _Launcher:
         self.chip, self.lnc, self.strict = find_chip(target), find_cores(asked), strict
         self.has_grid = unwrap(kernel)[1] is not None or self.lnc > 1
 
-    def call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """The function and its arguments, bound to the emulator's `nki`."""
         call = (self.function, *prepared(self.kernel, args, kwargs))
         return PrivateCopy()(call) if sdk_is_loaded() else call
 
-    def new_launch(self, arithmetic: bool) -> Launch:
-        return Launch(self.chip, self.lnc, self.has_grid, self.strict, arithmetic)
+    def new_launch(self, arithmetic: bool, definitions: Definitions) -> Launch:
+        return Launch(self.chip, self.lnc, self.has_grid, self.strict, arithmetic, definitions)
+
+    def run(self, call: Call, arithmetic: bool, deliver: bool = False) -> tuple[Launch, Any]:
+        launch = self.new_launch(arithmetic, take_definitions(self.chip, self.lnc))
+        results = launch.run(*call, deliver=deliver)
+        if not launch.reported:
+            keep_definitions(self.chip, self.lnc, launch.definitions)
+        return launch, results
 
     def recorded(self, launch: Launch) -> Profile:
         traces = [core.trace for core in launch.cores]
@@ -67,8 +75,7 @@ def simulate(
 
     @rare_collections()
     def run(*args: Any, **kwargs: Any) -> Any:
-        launch = launcher.new_launch(arithmetic=True)
-        results = launch.run(*launcher.call(args, kwargs), deliver=True)
+        launch, results = launcher.run(launcher.call(args, kwargs), arithmetic=True, deliver=True)
         if _recorders.get():
             launcher.recorded(launch)
         return results
@@ -82,9 +89,7 @@ def _on_gpu(launcher: _Launcher, device: Any) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         results = replay(launcher, device, args, kwargs)
         if _recorders.get():  # A plan keeps no trace, so the timing model needs one of its own.
-            launch = launcher.new_launch(arithmetic=False)
-            launch.run(*launcher.call(args, kwargs), deliver=False)
-            launcher.recorded(launch)
+            launcher.recorded(launcher.run(launcher.call(args, kwargs), arithmetic=False)[0])
         return results
 
     return run
@@ -101,12 +106,10 @@ def profile(
 
     def run(*args: Any, **kwargs: Any) -> Profile:
         call = launcher.call(args, kwargs)
-        launch = launcher.new_launch(arithmetic=False)
         try:
-            launch.run(*call, deliver=False)
+            launch, _ = launcher.run(call, arithmetic=False)
         except NeedsValues:
-            launch = launcher.new_launch(arithmetic=True)
-            launch.run(*call, deliver=False)
+            launch, _ = launcher.run(call, arithmetic=True)
         return launcher.recorded(launch)
 
     return run

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._arrays import Arrays
-from ._direct import Direct, Port
+from ._direct import Direct
 from ._errors import calling_site, locate, refusal
 from ._hardware import GPSIMD_GROUP, QUADRANT, TENSOR
 from ._indirect import Addresses
-from ._layout import SHARED_HBM, Layout
+from ._layout import SHARED_HBM
 from ._op import Op, Operand, Read
-from ._rounding import fitted, in_form, narrow, widen
+from ._rounding import conversion, fitted, narrow, widen
 from ._storage import bits_differ
 from ._tensor import NkiTensor
 
@@ -37,8 +37,7 @@ class Executor:
     def __init__(self, core: Core) -> None:
         self.core, self.xp = core, Arrays()
         self.saw_invalid = False
-        self._direct: dict[Op, Direct] = {}
-        self._ports: dict[Layout, Port] = {}
+        self._direct, self._ports = core.launch.definitions.direct, core.launch.definitions.ports
 
     def note_invalid(self, *_: Any) -> None:
         """NumPy's callback for an invalid operation, which spares a search for NaN after every instruction."""
@@ -119,7 +118,8 @@ class Executor:
                 value, undefined = addresses.read()
                 if op.skips_out_of_bounds:
                     skipped.append(~addresses.valid)
-            values.append(in_form(value, form).reshape(operand.partitions, operand.free_size))
+            convert = conversion(layout.dtype, form)
+            values.append((convert(value) if convert else value).reshape(operand.partitions, operand.free_size))
             if undefined is not None:
                 junk[len(values) - 1] = undefined.reshape(operand.partitions, operand.free_size)
                 cause = cause or memory.cause or f"{locate(calling_site())} read {operand} where nothing was written"

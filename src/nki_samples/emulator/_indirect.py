@@ -50,6 +50,7 @@ class Addresses:
 
     def write(self, values: np.ndarray, undefined: np.ndarray | None, valid: np.ndarray) -> None:
         positions = self.positions[valid]
+        self.memory.widened.clear()
         self._elements()[positions] = values[valid]
         if undefined is not None or not self.memory.all_defined:
             self._flags()[positions] = 1 if undefined is None else ~undefined[valid][:, None]

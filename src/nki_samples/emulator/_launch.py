@@ -1,4 +1,4 @@
-"""One run of one kernel. All state lives here, so a failed launch leaves nothing behind and threads share nothing."""
+"""One run of one kernel. All data lives here, so a failed launch leaves nothing behind and threads share nothing."""
 
 from __future__ import annotations
 
@@ -13,11 +13,10 @@ import numpy as np
 from ._arguments import Arguments, map_leaves
 from ._context import running_core, watched_cores
 from ._core import Core
+from ._definitions import Definitions
 from ._errors import KernelHazard, Site, locate, refusal, source_line
 from ._hardware import Chip
 from ._host import keep_freed_memory, rows_unbuffered
-from ._layout import Layout
-from ._op import Op
 from ._passes.capacity import check_capacity
 from ._passes.outputs import check_output, check_written_argument
 from ._passes.races import check_races
@@ -26,10 +25,11 @@ from ._tensor import NkiTensor
 
 
 class Launch:
-    def __init__(self, chip: Chip, lnc: int, has_grid: bool, strict: bool, arithmetic: bool) -> None:
+    def __init__(
+        self, chip: Chip, lnc: int, has_grid: bool, strict: bool, arithmetic: bool, definitions: Definitions
+    ) -> None:
         self.chip, self.lnc, self.has_grid, self.strict, self.arithmetic = chip, lnc, has_grid, strict, arithmetic
-        self.layouts: dict[Any, Layout] = {}
-        self.ops: dict[Any, Op] = {}
+        self.definitions = definitions
         self.team = Team(lnc)
         self.cores = [Core(self, rank) for rank in range(lnc)]
         if (watched := watched_cores.get()) is not None:
@@ -37,7 +37,7 @@ class Launch:
         self.has_specs = False
         self.sbuf_peak_bytes = 0
         self._shared: list[NkiTensor] = []
-        self._reported: set[tuple[str, Site]] = set()
+        self.reported: set[tuple[str, Site]] = set()
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], deliver: bool) -> Any:
         """Run and check the kernel. With `deliver`, return its results and update the arrays that it wrote to."""
@@ -48,7 +48,7 @@ class Launch:
         if self.lnc > self.chip.max_cores:
             raise refusal("G8", f"{self.chip.name} launches a kernel on one core, not {self.lnc}; use lnc=1", site)
         call = inspect.signature(function).bind(*args, **kwargs)
-        arguments = Arguments(self.chip, site)
+        arguments = Arguments(self.chip, site, self.definitions.layouts)
         converted = {name: map_leaves(value, arguments.convert, name) for name, value in call.arguments.items()}
         self.has_specs = arguments.has_specs
         if deliver and self.has_specs:
@@ -116,6 +116,6 @@ class Launch:
         """Warn of a hazard, once for each rule and line, or raise it under `strict`."""
         if self.strict:
             raise refusal(rule, f"{message} (a hazard, refused under strict=True)", site)
-        if (rule, site) not in self._reported:
-            self._reported.add((rule, site))
+        if (rule, site) not in self.reported:
+            self.reported.add((rule, site))
             warnings.warn_explicit(f"{locate(site)}: {message} [{rule}]", KernelHazard, *source_line(site))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,15 @@ def widen(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32, copy=False)
 
 
-def in_form(values: np.ndarray, form: Form) -> np.ndarray:
-    if form is Form.STORED:
-        return values
+def _as_bits(values: np.ndarray) -> np.ndarray:
+    return values.view(UNSIGNED[values.itemsize]).astype(np.uint32, copy=False)
+
+
+def conversion(dtype: str, form: Form) -> Callable[[np.ndarray], np.ndarray] | None:
+    """What brings stored values into `form`; None if they are in it."""
     if form is Form.BITS:
-        return values.view(UNSIGNED[values.itemsize]).astype(np.uint32, copy=False)
-    return widen(values)
+        return _as_bits
+    return None if form is Form.STORED or STORED_AS[dtype] == _FLOAT32 else widen
 
 
 def store(target: np.ndarray, values: np.ndarray, dtype: str) -> None:

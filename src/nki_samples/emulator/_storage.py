@@ -117,8 +117,7 @@ class Memory:
 
     def note_widened(self, layout: Layout, values: np.ndarray) -> None:
         """A copy that is read only once would push more useful ones out of the host's cache, so it is not kept."""
-        if layout.extent.address is None:
-            self.widened[layout] = values if layout in self.widened else None
+        self.widened[layout] = values if layout in self.widened else None
 
     @property
     def all_defined(self) -> bool:
@@ -130,8 +129,6 @@ class Memory:
     def prepare_write(self) -> None:
         if self.borrowed:
             self._data, self.borrowed = self.data.copy(), False
-        if self.widened:
-            self.widened = {}
 
     def flags(self) -> np.ndarray:
         """One byte for each byte of data: 1 where it is defined."""
@@ -152,6 +149,8 @@ class Memory:
 
     def mark_written(self, layout: Layout, undefined: np.ndarray | None = None) -> None:
         """Record a write to the whole of `layout`, of which the elements `undefined` received junk."""
+        if self.widened:
+            self.widened = {}
         if undefined is None and self._flags is None:
             if self._written is not None:
                 self._written.add(layout)

@@ -93,7 +93,7 @@ class NkiTensor:
         return [[stride, count] for stride, count in zip(self.strides, self.shape, strict=True)]
 
     def _derive(self, view: Callable[..., Layout], *arguments: Any, index: Any = None) -> NkiTensor:
-        key = (view, *arguments)
+        key = view, arguments, repr(arguments)  # 2.0 equals 2, yet is no size.
         layout = self._layout.derived.get(key)
         if layout is None:
             layout = self._layout.derived[key] = view(self._layout, *arguments)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core import NeedsValues
+from .._definitions import Definitions
 from .._errors import NotEmulatedError
 from .._host import rare_collections
 from .._private import PrivateCopy, sdk_is_loaded
@@ -44,7 +45,7 @@ def replay(launcher: _Launcher, device: torch.device, args: tuple[Any, ...], kwa
                 plans[key] = replayer
                 while len(plans) > MOST_PLANS:
                     plans.popitem(last=False)
-            report = launcher.new_launch(arithmetic=False).report
+            report = launcher.new_launch(False, Definitions()).report
             for (rule, site), message in plan.hazards.items():
                 report(rule, message, site)
             return replayer(signature.arrays, report)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._definitions import Definitions
 from .._errors import Site
 from .._hardware import Chip
 from .._launch import Launch
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 class Recording(Launch):
     def __init__(self, chip: Chip, lnc: int, has_grid: bool, strict: bool) -> None:
-        super().__init__(chip, lnc, has_grid, strict, arithmetic=False)
+        super().__init__(chip, lnc, has_grid, strict, arithmetic=False, definitions=Definitions())
         for core in self.cores:
             core.recorder = self._record
         self.steps: list[Step] = []

@@ -49,6 +49,8 @@ class Band(nl.NKIObject):
 
     def edges(self, rows: Span, keys: Span) -> list[Span]:
         """What is left of `keys` on either side of the clear part."""
+        if self.low <= keys.start - (rows.end - 1) and keys.end - 1 - rows.start <= self.high:
+            return []
         clear = self.clear(rows, keys)
         edges = []
         for edge in (Span(keys.start, clear.start), Span(clear.end, keys.end)):

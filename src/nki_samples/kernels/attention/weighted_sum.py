@@ -51,11 +51,11 @@ class WeightedSum(nl.NKIObject):
 
     def _rows_with(self, key: int) -> Span:
         """The rows that have a weight for `key`. A band makes them consecutive."""
-        rows = Span(self.rows.end, self.rows.start)
+        start, end = self.rows.end, self.rows.start
         for tile in self.tiles:
             if tile.keys.start <= key and key < tile.keys.end:
-                rows = Span(min(rows.start, tile.rows.start), tile.rows.end)
-        return rows
+                start, end = min(start, tile.rows.start), tile.rows.end
+        return Span(start, end)
 
 
 def start_weighted_sum(tiles: list[QueryTile], dtype: str) -> WeightedSum:

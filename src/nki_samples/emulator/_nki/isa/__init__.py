@@ -42,10 +42,11 @@ __all__ = [
 
 tensor_engine, vector_engine, scalar_engine = engine.tensor, engine.vector, engine.scalar
 gpsimd_engine, unknown_engine = engine.gpsimd, engine.unknown
+_VERSIONS = {version.value: version for version in nc_version}
 
 
 def get_nc_version() -> nc_version:
-    return nc_version(current_core().chip.generation)
+    return _VERSIONS[current_core().chip.generation]
 
 
 def get_nc_sub_version() -> int:

@@ -48,7 +48,7 @@ def empty_like(x: NkiTensor, dtype: str | None = None, buffer: MemoryRegion | No
 def _constant(array: np.ndarray, dtype: str) -> NkiTensor:
     core = current_core()
     layout = new_layout(core.chip, array.shape or (1,), dtype, SHARED_HBM, None, what="the constant")
-    layout = core.launch.layouts.setdefault(("constant", layout.shape, dtype), layout)
+    layout = core.layouts.setdefault(("constant", layout.shape, dtype), layout)
     return NkiTensor(layout, Storage(layout.extent, calling_site(), "a constant"), Memory.holding(array))
 
 
