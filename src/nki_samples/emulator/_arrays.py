@@ -126,7 +126,8 @@ class Arrays:
             x = np.flip(x, axis)
             find = np.argmax if operator == "abs_max" else np.argmin
             return np.take_along_axis(x, find(np.abs(x), axis=axis, keepdims=True), axis)
-        return self._REDUCERS[operator].reduce(x, axis=axis, keepdims=True).astype(x.dtype, copy=False)
+        result = self._REDUCERS[operator].reduce(x, axis, keepdims=True)
+        return result if result.dtype is x.dtype else result.astype(x.dtype)
 
     def garbage(self, result: Array, invalid: Array, rule: str, message: str) -> Array:
         """`result`, except that the chip computes nonsense where `invalid`. Such values count as undefined."""

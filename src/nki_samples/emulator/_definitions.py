@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._direct import Direct, Port
+    from ._direct import Direct
     from ._hardware import Chip
     from ._layout import Layout
     from ._op import Op
@@ -23,7 +23,6 @@ class Definitions:
     """Of whole tensors. Each remembers its own views."""
     ops: dict[Any, Op] = field(default_factory=dict)
     direct: dict[Op, Direct] = field(default_factory=dict)
-    ports: dict[Layout, Port] = field(default_factory=dict)
 
 
 _idle: dict[tuple[Chip, int], Definitions] = {}

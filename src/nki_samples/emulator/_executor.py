@@ -22,6 +22,7 @@ from ._op import Op, Operand, Read
 from ._rounding import conversion, fitted, narrow, widen
 from ._storage import bits_differ
 from ._tensor import NkiTensor
+from ._transposes import Transposes
 
 if TYPE_CHECKING:
     from ._core import Core
@@ -37,7 +38,8 @@ class Executor:
     def __init__(self, core: Core) -> None:
         self.core, self.xp = core, Arrays()
         self.saw_invalid = False
-        self._direct, self._ports = core.launch.definitions.direct, core.launch.definitions.ports
+        self._direct = core.launch.definitions.direct
+        self._transposes: Transposes | None = None
 
     def note_invalid(self, *_: Any) -> None:
         """NumPy's callback for an invalid operation, which spares a search for NaN after every instruction."""
@@ -47,14 +49,31 @@ class Executor:
         """`adds_to` tells which elements of a matmul's destination hold a sum that it continues."""
         if self.core.launch.has_specs and self._lacks_values(op, tensors):
             return
+        if op.transposes_block and self._join_transposes(op, tensors):
+            return
+        if self._transposes is not None:
+            self._transposes.copy()
+            self._transposes = None
         self.saw_invalid, self.xp.garbage_seen = False, None
         if op.is_local and type(adds_to) is bool:
             direct = self._direct.get(op)
             if direct is None:
-                direct = self._direct[op] = Direct(op, tensors, self._ports)
+                direct = self._direct[op] = Direct(op, tensors)
             if direct.run(self, tensors, adds_to):
                 return
         self._run_in_full(op, tensors, adds_to)
+
+    def _join_transposes(self, op: Op, tensors: list[NkiTensor]) -> bool:
+        (src,), (dst,), row = op.inputs, op.writes, self._transposes
+        source, target = tensors[src.slot]._memory, tensors[dst.slot]._memory
+        if source.undefined(src.layout) is not None:
+            return False
+        if row is None or not row.extend(source, src.layout, target, dst.layout):
+            if row is not None:
+                row.copy()
+            self._transposes = Transposes(source, src.layout, target, dst.layout)
+        target.mark_written(dst.layout)
+        return True
 
     def _run_in_full(self, op: Op, tensors: list[NkiTensor], adds_to: np.ndarray | bool) -> None:
         skipped: list[np.ndarray] = []
@@ -148,8 +167,9 @@ class Executor:
         if len(op.writes) == 1:
             return (results,)
         # A result that is a view of an input must not change when an earlier result is stored.
+        kept = self.xp.destination
         return [
-            result if result.base is None or result is self.xp.destination else result.copy()
+            result if result is kept or result.base is None else result.copy()
             for result in map(np.asarray, results or ())
         ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import numpy as np
 
 _UFUNC_BUFFER = 256
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-_LARGE_BLOCK_BYTES = 30 << 20
+_LARGE_BLOCK_BYTES = 29 << 20
 
 
 @contextmanager
@@ -37,6 +38,12 @@ def rare_collections() -> Iterator[None]:
             gc.set_threshold(young, *older)
 
 
+@functools.cache
 def keep_freed_memory() -> None:
-    """Spare each new tile its page faults: glibc keeps twice the largest block yet freed, and returns the rest."""
-    np.empty(_LARGE_BLOCK_BYTES, np.uint8)
+    """Spare new tiles their page faults, on Linux. No page is touched here, and elsewhere nothing happens.
+
+    Once a large block has been freed, glibc serves blocks up to that size from its heap, and keeps twice as much
+    when they are freed. NumPy asks for huge pages under any large block, and the heap keeps those too.
+    """
+    np.empty(_LARGE_BLOCK_BYTES + (1 << 20), np.uint8)
+    _ = np.empty(_LARGE_BLOCK_BYTES, np.uint8), np.empty(_LARGE_BLOCK_BYTES, np.uint8)

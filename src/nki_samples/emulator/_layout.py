@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from enum import Enum
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._dtypes import INT32_MAX, INTEGERS, STORED_AS
 from ._errors import refusal
 from ._hardware import PARTITIONS
+
+if TYPE_CHECKING:
+    from ._port import Port
 
 
 class MemoryRegion(Enum):
@@ -81,6 +84,8 @@ class Layout:
         self.byte_mask = self._bytes_covered() if self.on_chip and not self.fault else 0
         """On chip: bit i is set if the view covers byte i of its partitions."""
         self.has_every_partition = self.partitions == (extent.rows if extent.address is None else PARTITIONS)
+        self.port: Port | None = None
+        """How the executor reaches it, once it has."""
         self.suits_engines = False
         """The rules for addressing an operand of a compute engine have been checked, and it raised nothing."""
 

@@ -15,9 +15,6 @@ from ._storage import UNSIGNED
 _BFLOAT16, _FLOAT32 = STORED_AS["bfloat16"], STORED_AS["float32"]
 TFLOAT32_DROPPED_BITS = 13
 
-_WORTH_INTEGER_ROUNDING = 16_384
-"""From so many elements on, several vectorised passes beat the one of ml_dtypes, which goes element by element."""
-
 _HALF_WORD = np.array(16, np.uint32)
 
 
@@ -38,16 +35,6 @@ def conversion(dtype: str, form: Form) -> Callable[[np.ndarray], np.ndarray] | N
     if form is Form.BITS:
         return _as_bits
     return None if form is Form.STORED or STORED_AS[dtype] == _FLOAT32 else widen
-
-
-def store(target: np.ndarray, values: np.ndarray, dtype: str) -> None:
-    """Round `values` into `target`, which holds `dtype`."""
-    if values.dtype == target.dtype and dtype != "tfloat32":
-        target[...] = values
-    elif dtype == "bfloat16" and values.size >= _WORTH_INTEGER_ROUNDING and _holds_numbers(values):
-        target.view(np.uint16)[...] = _kept_bits(values, 16)
-    else:
-        target[...] = narrow(values, dtype)
 
 
 def fitted(result: Any, layout: Layout, shape: tuple[int, ...]) -> np.ndarray:
@@ -78,20 +65,6 @@ def narrow(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def _round_mantissa(values: np.ndarray, dropped: int) -> np.ndarray:
-    return np.where(np.isnan(values), values, (_kept_bits(values, dropped) << dropped).view(np.float32))
-
-
-def _holds_numbers(values: np.ndarray) -> bool:
-    """Whether it is fp32 without a NaN, whose bits could round to those of a number."""
-    return values.dtype == _FLOAT32 and not np.isnan(values.max())
-
-
-def _kept_bits(values: np.ndarray, dropped: int) -> np.ndarray:
-    """The upper bits of each fp32 value, rounded to nearest even."""
     words = values.view(np.uint32)
-    kept = words >> np.uint32(dropped)
-    kept &= np.uint32(1)
-    kept += words
-    kept += np.uint32((1 << (dropped - 1)) - 1)
-    kept >>= np.uint32(dropped)
-    return kept
+    rounded = (words + ((1 << (dropped - 1)) - 1) + ((words >> dropped) & 1)) >> dropped << dropped
+    return np.where(np.isnan(values), values, rounded.view(np.float32))

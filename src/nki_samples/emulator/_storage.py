@@ -91,7 +91,7 @@ class Memory:
         self.cause = ""
         """Where the undefined values written into it came from."""
         self.widened: dict[Layout, np.ndarray | None] = {}
-        """The views that matmuls have read since the last write, with an fp32 copy of those read more than once."""
+        """The views that matmuls have read since the last write, with an fp32 copy of those likely to be read again."""
 
     @classmethod
     def holding(cls, array: np.ndarray) -> Memory:
@@ -116,8 +116,8 @@ class Memory:
             self.columns, self.is_blank = np.empty((layout.row_elements, self.rows), UNSIGNED[layout.itemsize]), False
 
     def note_widened(self, layout: Layout, values: np.ndarray) -> None:
-        """A copy that is read only once would push more useful ones out of the host's cache, so it is not kept."""
-        self.widened[layout] = values if layout in self.widened else None
+        """A wide copy is kept only from its second read on, or it would push useful ones out of the host's cache."""
+        self.widened[layout] = values if layout.partitions >= layout.free_size or layout in self.widened else None
 
     @property
     def all_defined(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +87,7 @@ def _events(trace: Trace, buffer: MemoryRegion) -> list[tuple[int, int, Storage]
     """(position, +1 or -1, tile) as tiles come to life and die. The operands of one instruction are live together."""
     events = [(tile.first_use, 1, tile) for tile in _used(trace, buffer)]
     events += [(tile.last_use, -1, tile) for _, _, tile in events]
-    events.sort(key=lambda event: event[0])
+    events.sort(key=itemgetter(0))
     return events
 
 

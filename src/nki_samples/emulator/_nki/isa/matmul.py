@@ -137,7 +137,7 @@ def _transpose_mode(dst: Operand, stationary: Operand, moving: Operand, accumula
         message = "with is_transpose=True, moving must be the identity matrix; use nl.shared_identity_matrix"
         return xp.garbage(op.compute(xp, values), wrong, "T1", message)
 
-    return replace(op, reads=(*op.reads, Read(moving, Form.WEIGHTS)), compute=compute)
+    return replace(op, reads=(*op.reads, Read(moving, Form.WEIGHTS)), compute=compute, transposes_block=False)
 
 
 @instruction
@@ -181,4 +181,9 @@ def _tensor_transpose(dst: Operand, data: Operand) -> Op:
     if dst.dtype != data.dtype:
         raise refusal("G4", f"dst is {dst}, but from trn2 on a transpose keeps its dtype; make dst {data.dtype}")
     cost = {TENSOR: (2.0 if wide else 1.0) * cycles}
-    return Op(reads=(stored(data),), writes=(dst,), compute=_transposed, cycles=cost, is_matmul=True)
+    is_block = _is_one_run(dst) and _is_one_run(data)
+    return Op((stored(data),), (dst,), _transposed, cycles=cost, is_matmul=True, transposes_block=is_block)
+
+
+def _is_one_run(tile: Operand) -> bool:
+    return tile.index is None and len(tile.layout.free_axes) <= 1 and tile.layout.inner_stride == 1
