@@ -6,7 +6,7 @@ is free to put a batch in front.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,11 @@ class Arrays:
     def exp_of_sum(x: Array, shift: Array) -> Array:
         shifted = x + shift
         return np.exp(shifted, out=shifted)
+
+    @staticmethod
+    def unless_finite(x: Array, function: Callable[[Array], Array]) -> Array:
+        """`function(x)`, for a function that leaves an array of finite values as it is."""
+        return x if np.isfinite(x).all() else function(x)
 
     @staticmethod
     def arange(count: int) -> Array:

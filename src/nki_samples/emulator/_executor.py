@@ -132,6 +132,8 @@ class Executor:
             layout, memory = operand.layout, tensors[operand.slot]._memory
             if operand.index is None:
                 value, undefined = memory.view(layout), memory.undefined(layout)
+                if op.reorders and not layout.on_chip:  # Down the columns of a wide matrix, each step misses the cache.
+                    value = np.ascontiguousarray(value)
             else:
                 addresses = self._addresses(op, operand, tensors)
                 value, undefined = addresses.read()

@@ -186,6 +186,9 @@ class Symbols:
     def exp_of_sum(self, x: Any, shift: Any) -> Any:
         return self.exp(x + shift)
 
+    def unless_finite(self, x: Any, function: Callable[[Any], Any]) -> Any:
+        return function(x)
+
     def bitcast(self, x: Value, dtype: Any) -> Value:
         return x if x.dtype == dtype else self.elementwise("bitcast", [x], dtype)
 

@@ -164,9 +164,12 @@ def _transposed(xp: Any, values: Any) -> Any:
 
 def _as_product_with_identity(xp: Any, values: Any) -> Any:
     """A NaN or an infinity meets the zeros of the identity matrix, and spoils the rest of its row."""
-    rows = xp.swap(values, -1, -2)
-    bad = xp.cast(~(xp.abs(rows) < float("inf")), "float32")
-    return xp.where(xp.reduce("add", bad) > bad, float("nan"), rows)
+
+    def spoiled(rows: Any) -> Any:
+        bad = xp.cast(~(xp.abs(rows) < float("inf")), "float32")
+        return xp.where(xp.reduce("add", bad) > bad, float("nan"), rows)
+
+    return xp.unless_finite(xp.swap(values, -1, -2), spoiled)
 
 
 def _tensor_transpose(dst: Operand, data: Operand) -> Op:
