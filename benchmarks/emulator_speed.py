@@ -17,8 +17,9 @@ import numpy as np
 
 from nki_samples import emulator
 from nki_samples._catalogue import CATALOGUE, Workload
+from nki_samples.emulator._definitions import forget_definitions
 
-TOKENS, ROWS, KEYS, REPEATS = 8192, 128, 512, 7
+TOKENS, ROWS, KEYS, ROUNDS = 8192, 128, 512, 21
 FORWARD = CATALOGUE["flash_fwd"]
 
 
@@ -44,18 +45,24 @@ def launch(how: Callable, tokens: int) -> Callable:
     return partial(how(FORWARD.kernel, "trn2", 1), *case.args, **case.kwargs)
 
 
-def best_seconds(runs: dict[str, Callable]) -> dict[str, float]:
-    """The runs take turns, so that a busy spell of the machine hits them alike."""
-    best = dict.fromkeys(runs, float("inf"))
-    for _ in range(REPEATS):
+def as_first(run: Callable) -> Callable:
+    """Without the checked instructions that one launch leaves to the next."""
+    return lambda: (forget_definitions(), run())
+
+
+def seconds_by_round(runs: dict[str, Callable]) -> dict[str, np.ndarray]:
+    """The runs take turns, so that a busy spell of the machine hits those of one round alike."""
+    seconds = {name: np.zeros(ROUNDS) for name in runs}
+    for at in range(ROUNDS):
         for name, run in runs.items():
             started = time.perf_counter()
             run()
-            best[name] = min(best[name], time.perf_counter() - started)
-    return best
+            seconds[name][at] = time.perf_counter() - started
+    return seconds
 
 
 def peak_bytes_per_instruction(tokens: int) -> tuple[int, float]:
+    forget_definitions()
     tracemalloc.start()
     count = sum(launch(emulator.profile, tokens)().instructions.values())
     peak = tracemalloc.get_traced_memory()[1]
@@ -65,23 +72,27 @@ def peak_bytes_per_instruction(tokens: int) -> tuple[int, float]:
 
 def main() -> int:
     q, k, v = np.random.default_rng(0).standard_normal((3, TOKENS, 128), np.float32)
-    runs = {"loop": partial(plain_loop, q, k, v), "simulate": launch(emulator.simulate, TOKENS)}
-    seconds = best_seconds(
-        runs | {"profile": launch(emulator.profile, TOKENS), "long": launch(emulator.profile, 4 * TOKENS)}
-    )
+    simulate, profile = launch(emulator.simulate, TOKENS), launch(emulator.profile, TOKENS)
+    runs = {"first simulate": as_first(simulate), "simulate": simulate, "loop": partial(plain_loop, q, k, v)}
+    runs |= {"profile": profile, "first profile": as_first(profile)}
+    seconds = seconds_by_round(runs | {"long": as_first(launch(emulator.profile, 4 * TOKENS))})
     (count, memory), (long_count, long_memory) = map(peak_bytes_per_instruction, (TOKENS, 4 * TOKENS))
-    print(f"Causal forward, {TOKENS:,} tokens, one head, {count:,} instructions. Measured on this host:")
-    print(", ".join(f"{name} {seconds[name] * 1e3:.0f} ms" for name in ("loop", "simulate", "profile")))
-    growth = f"at {long_count / count:.0f} times the instructions"
+    print(f"Causal forward, {TOKENS:,} tokens, one head, {count:,} instructions. Measured on this host.")
+    print(f"Medians of {ROUNDS} rounds:", ", ".join(f"{name} {np.median(seconds[name]) * 1e3:.0f} ms" for name in runs))
+    growth = f"per instruction at {long_count / count:.0f} times the instructions"
     findings = [
         ("simulate / loop", seconds["simulate"] / seconds["loop"], 2.0),
+        ("first simulate / loop", seconds["first simulate"] / seconds["loop"], 2.0),
         ("profile / loop", seconds["profile"] / seconds["loop"], 2 / 3),
-        (f"time per instruction {growth}", seconds["long"] / long_count / (seconds["profile"] / count), 1.25),
-        (f"memory per instruction {growth}", long_memory / memory, 1.25),
+        ("first profile / loop", seconds["first profile"] / seconds["loop"], 2 / 3),
+        (f"time {growth}", seconds["long"] / long_count / (seconds["first profile"] / count), 1.25),
+        (f"memory {growth}", np.array([long_memory / memory]), 1.25),
     ]
-    for name, ratio, limit in findings:
-        print(f"{'met   ' if ratio <= limit else 'MISSED'} {name}: {ratio:.2f} (at most {limit:.2f})")
-    return any(ratio > limit for _, ratio, limit in findings)
+    for name, ratios, limit in findings:
+        low, median, high = np.percentile(ratios, (25, 50, 75))
+        spread = f"; middle half {low:.2f} to {high:.2f}" if len(ratios) > 1 else ""
+        print(f"{'met   ' if median <= limit else 'MISSED'} {name}: {median:.2f} (at most {limit:.2f}{spread})")
+    return any(np.median(ratios) > limit for _, ratios, limit in findings)
 
 
 if __name__ == "__main__":
