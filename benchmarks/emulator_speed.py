@@ -7,6 +7,7 @@ These times are measured, and are the host's, not a Trainium's. Exits 1 on a mis
 
 from __future__ import annotations
 
+import gc
 import sys
 import time
 import tracemalloc
@@ -45,16 +46,17 @@ def launch(how: Callable, tokens: int) -> Callable:
     return partial(how(FORWARD.kernel, "trn2", 1), *case.args, **case.kwargs)
 
 
-def as_first(run: Callable) -> Callable:
-    """Without the checked instructions that one launch leaves to the next."""
-    return lambda: (forget_definitions(), run())
+def seconds_by_round(runs: dict[str, Callable], rounds: int) -> dict[str, np.ndarray]:
+    """The runs take turns, so that a busy spell of the machine hits those of one round alike.
 
-
-def seconds_by_round(runs: dict[str, Callable]) -> dict[str, np.ndarray]:
-    """The runs take turns, so that a busy spell of the machine hits those of one round alike."""
-    seconds = {name: np.zeros(ROUNDS) for name in runs}
-    for at in range(ROUNDS):
+    A run whose name starts with "first" lacks the checked instructions that one launch leaves to the next.
+    """
+    seconds = {name: np.zeros(rounds) for name in runs}
+    for at in range(rounds):
         for name, run in runs.items():
+            if name.startswith("first"):
+                forget_definitions()
+            gc.collect()
             started = time.perf_counter()
             run()
             seconds[name][at] = time.perf_counter() - started
@@ -73,9 +75,10 @@ def peak_bytes_per_instruction(tokens: int) -> tuple[int, float]:
 def main() -> int:
     q, k, v = np.random.default_rng(0).standard_normal((3, TOKENS, 128), np.float32)
     simulate, profile = launch(emulator.simulate, TOKENS), launch(emulator.profile, TOKENS)
-    runs = {"first simulate": as_first(simulate), "simulate": simulate, "loop": partial(plain_loop, q, k, v)}
-    runs |= {"profile": profile, "first profile": as_first(profile)}
-    seconds = seconds_by_round(runs | {"long": as_first(launch(emulator.profile, 4 * TOKENS))})
+    runs = {"first simulate": simulate, "simulate": simulate, "loop": partial(plain_loop, q, k, v)}
+    runs |= {"first profile": profile, "profile": profile}
+    seconds = seconds_by_round(runs, ROUNDS)
+    short, long = seconds_by_round({"first": profile, "first long": launch(emulator.profile, 4 * TOKENS)}, 5).values()
     (count, memory), (long_count, long_memory) = map(peak_bytes_per_instruction, (TOKENS, 4 * TOKENS))
     print(f"Causal forward, {TOKENS:,} tokens, one head, {count:,} instructions. Measured on this host.")
     print(f"Medians of {ROUNDS} rounds:", ", ".join(f"{name} {np.median(seconds[name]) * 1e3:.0f} ms" for name in runs))
@@ -85,7 +88,7 @@ def main() -> int:
         ("first simulate / loop", seconds["first simulate"] / seconds["loop"], 2.0),
         ("profile / loop", seconds["profile"] / seconds["loop"], 2 / 3),
         ("first profile / loop", seconds["first profile"] / seconds["loop"], 2 / 3),
-        (f"time {growth}", seconds["long"] / long_count / (seconds["first profile"] / count), 1.25),
+        (f"time {growth}", long / long_count / (short / count), 1.25),
         (f"memory {growth}", np.array([long_memory / memory]), 1.25),
     ]
     for name, ratios, limit in findings:
