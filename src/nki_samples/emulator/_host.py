@@ -10,7 +10,6 @@ from contextlib import contextmanager
 import numpy as np
 
 _UFUNC_BUFFER = 256
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _LARGE_BLOCK_BYTES = 29 << 20
 
 
@@ -25,12 +24,12 @@ def rows_unbuffered() -> Iterator[None]:
 
 
 @contextmanager
-def rare_collections() -> Iterator[None]:
+def rare_collections(objects_between: int = 200_000) -> Iterator[None]:
     """A trace is many objects that all stay alive, and the garbage collector would walk them again and again."""
     young, *older = gc.get_threshold()
-    changes = 0 < young < _OBJECTS_BETWEEN_COLLECTIONS  # Not if another launch, on any thread, has done it.
+    changes = 0 < young < objects_between  # Not if another launch, on any thread, has done it.
     if changes:
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+        gc.set_threshold(objects_between, *older)
     try:
         yield
     finally:

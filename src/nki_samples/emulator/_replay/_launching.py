@@ -70,7 +70,7 @@ def _plan(launcher: _Launcher, signature: Signature, workspace: Workspace) -> Pl
     if sdk_is_loaded():
         function, args, kwargs = PrivateCopy()((function, args, kwargs))
     recording = Recording(launcher.chip, launcher.lnc, launcher.has_grid, launcher.strict)
-    with rare_collections():
+    with rare_collections(objects_between=10**9):  # Planning makes millions, and drops few.
         try:
             recording.run(function, args, kwargs, deliver=False)
         except NeedsValues:
