@@ -57,12 +57,13 @@ class Core:
 
     def allocate(self, shape: Any, dtype: Any, buffer: Any, name: str | None = "", address: Any = None) -> NkiTensor:
         # The types are in the key because 2.0 equals 2, yet is no size.
-        key: Any = ((*shape, *map(type, shape)) if type(shape) in (tuple, list) else shape, dtype, buffer)
+        key: Any = ((*shape, *map(type, shape)) if type(shape) in (tuple, list) else repr(shape), dtype, buffer)
         if address is not None:
             key = key, repr(address)
         layout = self.layouts.get(key)
         if layout is None:
             layout = self.layouts[key] = new_layout(self.chip, shape, dtype, buffer, address)
+            self.launch.definitions.count(layout)
         extent = layout.extent
         storage = Storage(extent, calling_site(3), name or "")
         if layout.on_chip:

@@ -5,14 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ._port import Ports
+
 if TYPE_CHECKING:
     from ._direct import Direct
     from ._hardware import Chip
     from ._layout import Layout
     from ._op import Op
 
-MOST_KEPT = 5_000
-"""Ops and layouts of whole tensors: some tens of megabytes at worst."""
+MOST_BYTES_KEPT = 32 << 20
+"""For each target and core count, by the estimate of `Definitions.size`."""
+
+_OP_BYTES, _LAYOUT_BYTES = 3_000, 2_000
 
 
 @dataclass
@@ -23,6 +27,15 @@ class Definitions:
     """Of whole tensors. Each remembers its own views."""
     ops: dict[Any, Op] = field(default_factory=dict)
     direct: dict[Op, Direct] = field(default_factory=dict)
+    ports: Ports = field(default_factory=Ports)
+    _counted_bytes: int = 0
+
+    def count(self, layout: Layout) -> None:
+        """Note a new tile or view. Its mask has a bit for each byte up to its last."""
+        self._counted_bytes += _LAYOUT_BYTES + (layout.end_byte // 7 if layout.on_chip else 0)
+
+    def size(self) -> int:
+        return self._counted_bytes + _OP_BYTES * len(self.ops) + _LAYOUT_BYTES * len(self.layouts)
 
 
 _idle: dict[tuple[Chip, int], Definitions] = {}
@@ -34,7 +47,7 @@ def take_definitions(chip: Chip, lnc: int) -> Definitions:
 
 def keep_definitions(chip: Chip, lnc: int, definitions: Definitions) -> None:
     """Only after a launch that reported nothing, since a view reports its hazard when it is first made."""
-    if len(definitions.ops) + len(definitions.layouts) <= MOST_KEPT:
+    if definitions.size() <= MOST_BYTES_KEPT:
         _idle[chip, lnc] = definitions
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ._op import Form, Op, Read
-from ._port import port_of
+from ._port import Ports
 from ._rounding import conversion
 from ._tensor import NkiTensor
 
@@ -25,8 +25,8 @@ class Direct:
 
     __slots__ = ("_constants", "_dst", "_dst_slot", "_in_place", "_later_writes", "_op", "_reads")
 
-    def __init__(self, op: Op, tensors: list[NkiTensor]) -> None:
-        ports = {each: port_of(each.layout, tensors[each.slot]._memory) for each in (*op.inputs, *op.writes)}
+    def __init__(self, op: Op, tensors: list[NkiTensor], known: Ports) -> None:
+        ports = {each: known.of(each.layout, tensors[each.slot]._memory) for each in (*op.inputs, *op.writes)}
         dst = op.writes[0]
         is_large = op.is_matmul and op.inputs[0].partitions * dst.size > _SMALL_MATMUL
         self._op, self._constants, self._reads = op, list(op.reads), []
@@ -36,7 +36,8 @@ class Direct:
                 any_order = form is Form.STORED or (form is Form.WEIGHTS and is_large)
                 convert = conversion(operand.dtype, form)
                 keeps_copy = convert is not None and form is Form.WEIGHTS and operand.layout.extent.address is None
-                self._reads.append((position, operand.slot, ports[operand], any_order, convert, keeps_copy))
+                copy_name = (operand.layout, any_order) if keeps_copy else None
+                self._reads.append((position, operand.slot, ports[operand], any_order, convert, copy_name))
         self._dst_slot, self._dst = dst.slot, ports[dst]
         self._later_writes = [(operand.slot, ports[operand]) for operand in op.writes[1:]]
         is_matrix = self._dst.flat is None and dst.layout.inner_stride != 0
@@ -46,9 +47,9 @@ class Direct:
         """With `adds`, a matmul continues a sum. If the instruction meets junk, change nothing and return False."""
         dst, written, in_place = self._dst, tensors[self._dst_slot]._memory, self._in_place
         values = self._constants.copy()
-        for position, slot, port, any_order, convert, keeps_copy in self._reads:
+        for position, slot, port, any_order, convert, copy_name in self._reads:
             memory = tensors[slot]._memory
-            value = memory.widened.get(port.layout) if keeps_copy else None
+            value = memory.widened.get(copy_name) if copy_name else None
             if value is None:
                 if memory.undefined(port.layout) is not None:
                     return False
@@ -57,8 +58,8 @@ class Direct:
                     value = convert(value)
                 if port.flat:
                     value = value.reshape(port.flat)
-                if keeps_copy:
-                    memory.note_widened(port.layout, value)
+                if copy_name:
+                    memory.note_widened(copy_name, value)
             if memory is written:
                 in_place = False
             values[position] = value

@@ -38,7 +38,7 @@ class Executor:
     def __init__(self, core: Core) -> None:
         self.core, self.xp = core, Arrays()
         self.saw_invalid = False
-        self._direct = core.launch.definitions.direct
+        self._direct, self._ports = core.launch.definitions.direct, core.launch.definitions.ports
         self._transposes: Transposes | None = None
 
     def note_invalid(self, *_: Any) -> None:
@@ -52,13 +52,13 @@ class Executor:
         if op.transposes_block and self._join_transposes(op, tensors):
             return
         if self._transposes is not None:
-            self._transposes.copy()
+            self._transposes.copy(self._ports)
             self._transposes = None
         self.saw_invalid, self.xp.garbage_seen = False, None
         if op.is_local and type(adds_to) is bool:
             direct = self._direct.get(op)
             if direct is None:
-                direct = self._direct[op] = Direct(op, tensors)
+                direct = self._direct[op] = Direct(op, tensors, self._ports)
             if direct.run(self, tensors, adds_to):
                 return
         self._run_in_full(op, tensors, adds_to)
@@ -70,7 +70,7 @@ class Executor:
             return False
         if row is None or not row.extend(source, src.layout, target, dst.layout):
             if row is not None:
-                row.copy()
+                row.copy(self._ports)
             self._transposes = Transposes(source, src.layout, target, dst.layout)
         target.mark_written(dst.layout)
         return True
@@ -241,6 +241,7 @@ class Executor:
         self, op: Op, operand: Operand, tensors: list[NkiTensor], result: np.ndarray, undefined: Mask, kept: Mask
     ) -> None:
         addresses = self._addresses(op, operand, tensors)
+        result = result.copy()  # It may be a view of what it overwrites, and is compared with that afterwards.
         chosen = addresses.valid if kept is None else addresses.valid & ~kept
         if self._is_contended(operand) and addresses.differs(result, chosen):
             self._note_change()

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-_UFUNC_BUFFER = 256
+_UFUNC_BUFFER = 256 if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else 8192
+"""An earlier NumPy keeps its default, as it would also cut a row's sum into pieces of this length."""
+
 _LARGE_BLOCK_BYTES = 29 << 20
 
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ._dtypes import INT32_MAX, INTEGERS, STORED_AS
 from ._errors import refusal
 from ._hardware import PARTITIONS
-
-if TYPE_CHECKING:
-    from ._port import Port
 
 
 class MemoryRegion(Enum):
@@ -81,11 +79,7 @@ class Layout:
         """(stride, count) after dimension 0, outermost first, with adjoining axes merged and those of size 1 gone."""
         self.inner_stride = self.free_axes[-1][0] if self.free_axes else 1
         self._locate()
-        self.byte_mask = self._bytes_covered() if self.on_chip and not self.fault else 0
-        """On chip: bit i is set if the view covers byte i of its partitions."""
         self.has_every_partition = self.partitions == (extent.rows if extent.address is None else PARTITIONS)
-        self.port: Port | None = None
-        """How the executor reaches it, once it has."""
         self.suits_engines = False
         """The rules for addressing an operand of a compute engine have been checked, and it raised nothing."""
 
@@ -131,7 +125,9 @@ class Layout:
     def byte_strides(self) -> tuple[int, ...]:
         return tuple([stride * self.itemsize for stride in self.strides])
 
-    def _bytes_covered(self) -> int:
+    @cached_property
+    def byte_mask(self) -> int:
+        """On chip: bit i is set if the view covers byte i of its partitions."""
         if self.indirection is not None or (len(self.free_axes) <= 1 and self.inner_stride == 1):
             return ((1 << (self.end_byte - self.low_byte)) - 1) << self.low_byte
         mask = (1 << self.itemsize) - 1

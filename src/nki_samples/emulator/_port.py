@@ -48,8 +48,10 @@ class Port:
         self.view(memory, True)[...] = narrow(result, self.layout.dtype)
 
 
-def port_of(layout: Layout, memory: Memory) -> Port:
-    """All memories that one layout is used on have the same size."""
-    if layout.port is None:
-        layout.port = Port(layout, memory)
-    return layout.port
+class Ports(dict[Layout, Port]):
+    def of(self, layout: Layout, memory: Memory) -> Port:
+        """All memories that one layout is used on have the same size."""
+        port = self.get(layout)
+        if port is None:
+            port = self[layout] = Port(layout, memory)
+        return port

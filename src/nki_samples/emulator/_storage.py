@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from ._coverage import Coverage
@@ -90,7 +92,7 @@ class Memory:
         """It is, or was computed from, an argument that was given by shape alone."""
         self.cause = ""
         """Where the undefined values written into it came from."""
-        self.widened: dict[Layout, np.ndarray | None] = {}
+        self.widened: dict[Hashable, np.ndarray | None] = {}
         """The views that matmuls have read since the last write, with an fp32 copy of those likely to be read again."""
 
     @classmethod
@@ -115,9 +117,9 @@ class Memory:
         if layout.extent.address is None and layout.extent.row_bytes % layout.itemsize == 0:
             self.columns, self.is_blank = np.empty((layout.row_elements, self.rows), UNSIGNED[layout.itemsize]), False
 
-    def note_widened(self, layout: Layout, values: np.ndarray) -> None:
+    def note_widened(self, name: Hashable, values: np.ndarray) -> None:
         """A wide copy is kept only from its second read on, or it would push useful ones out of the host's cache."""
-        self.widened[layout] = values if layout.partitions >= layout.free_size or layout in self.widened else None
+        self.widened[name] = values if values.shape[0] >= values.shape[1] or name in self.widened else None
 
     @property
     def all_defined(self) -> bool:

@@ -96,12 +96,19 @@ class NkiTensor:
         key = view, arguments, repr(arguments)  # 2.0 equals 2, yet is no size.
         layout = self._layout.derived.get(key)
         if layout is None:
-            layout = self._layout.derived[key] = view(self._layout, *arguments)
+            layout = self._remembered(key, view(self._layout, *arguments))
         if isinstance(index, VirtualRegister):
             index = index._cell
         elif index is not None and not isinstance(index, NkiTensor):
             raise refusal("M10", f"the run-time index is {index!r}; it must be a tile or a register")
         return NkiTensor(layout, self._storage, self._memory, self._index if index is None else index)
+
+    def _remembered(self, key: Any, layout: Layout) -> Layout:
+        """A faulty view is made anew each time, so that every line which takes it is reported."""
+        if not layout.fault and (core := running_core.get()):
+            self._layout.derived[key] = layout
+            core.launch.definitions.count(layout)
+        return layout
 
     def __getitem__(self, key: Any) -> NkiTensor:
         entries = key if type(key) is tuple else (key,)
@@ -124,7 +131,7 @@ class NkiTensor:
         if layout is None:
             if any(isinstance(entry, NkiTensor | VirtualRegister | DynamicSlice) for entry in entries):
                 return self._index_at_run_time(views.expand_key(self._layout, entries))
-            layout = self._layout.derived[name] = views.index(self._layout, entries)
+            layout = self._remembered(name, views.index(self._layout, entries))
         return NkiTensor(layout, self._storage, self._memory, self._index)
 
     def _index_at_run_time(self, entries: tuple[Any, ...]) -> NkiTensor:

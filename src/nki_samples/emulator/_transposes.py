@@ -7,7 +7,7 @@ the row of blocks. No kernel can tell, since nothing but an instruction reads PS
 from __future__ import annotations
 
 from ._layout import Layout
-from ._port import port_of
+from ._port import Ports
 from ._rounding import narrow
 from ._storage import Memory
 
@@ -36,10 +36,10 @@ class Transposes:
             return True
         return False
 
-    def copy(self) -> None:
+    def copy(self, ports: Ports) -> None:
         count, rows, columns = self._count, self._src.partitions, self._src.free_size
-        blocks = port_of(self._src, self._source).view(self._source, True, (rows, count * columns)).copy()
+        blocks = ports.of(self._src, self._source).view(self._source, True, (rows, count * columns)).copy()
         if self._target.is_blank:
             self._target.keep_by_column(self._dst)
-        places = port_of(self._dst, self._target).view(self._target, True, (columns, count * rows))
+        places = ports.of(self._dst, self._target).view(self._target, True, (columns, count * rows))
         places.reshape(columns, count, rows)[...] = narrow(blocks.reshape(rows, count, columns).T, self._dst.dtype)

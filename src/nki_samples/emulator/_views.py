@@ -166,7 +166,7 @@ def _resolve(sizes: Shape, total: int, layout: Layout) -> Shape:
         sizes = tuple(total // -prod(sizes) if size == -1 else size for size in sizes)
     if prod(as_shape(sizes)) != total:
         raise refusal("M1", f"the shape {sizes} does not hold the {total} elements that it replaces in {layout}")
-    return sizes
+    return as_shape(sizes)
 
 
 def _regroup(layout: Layout, start: int, stop: int, sizes: Shape) -> Layout:

@@ -2,7 +2,9 @@
 
 import gc
 import random
+import tracemalloc
 import weakref
+from dataclasses import dataclass
 
 import nki.isa as nisa
 import nki.language as nl
@@ -162,13 +164,14 @@ def test_a_coverage_is_the_set_of_bytes_added_and_not_removed(rows):
         lambda two: filled(4, 4)[:, two:],
         lambda two: filled(4, 4)[:, ::two],
         lambda two: filled(4, two),
+        lambda two: nl.ndarray(two, nl.float32, nl.shared_hbm),
         lambda two: filled(4, 4).reshape((4, two, 2)),
         lambda two: filled(4, 1).broadcast(1, two),
         lambda two: filled(4, 4, address=(0, 4 * two)),
     ],
 )
 def test_a_float_is_refused_where_an_earlier_launch_used_the_equal_int(use):
-    launch = emulator.simulate(lambda two: stored(use(two)))
+    launch = emulator.simulate(lambda two: use(two).size)
     launch(2)
     with pytest.raises(KernelError, match="must be a compile-time int"):
         launch(2.0)
@@ -180,23 +183,79 @@ def test_the_sign_of_a_zero_does_not_come_from_an_earlier_launch(kind):
     assert [bool(np.signbit(launch(value)).all()) for value in (0.0, -0.0, 0.0)] == [False, True, False]
 
 
-def test_every_launch_reports_the_hazard_of_a_view():
-    def kernel():
-        filled(4, 4)[:, 2:2]
+def test_every_launch_reports_the_hazards_of_its_views():
+    def kernel(a, b):
+        a[:, 2:2]
+        b[:, 2:2]
 
-    assert [len(hazards_of(emulator.simulate(kernel))[1]) for _ in range(2)] == [1, 1]
-    with pytest.raises(KernelError, match="is empty"):
-        emulator.simulate(kernel, strict=True)()
+    def kernel_with_a_pattern():
+        filled(4, 8)[:, :4].ap([[4, 4], [1, 2]])
+
+    arrays = np.zeros((2, 4, 4), np.float32)
+    for _ in range(2):
+        assert len(hazards_of(emulator.simulate(kernel), *arrays)[1]) == 2
+        assert len(hazards_of(emulator.simulate(kernel_with_a_pattern))[1]) == 1
 
 
-def test_checked_instructions_are_kept_up_to_a_limit(monkeypatch):
-    monkeypatch.setattr(_definitions, "MOST_KEPT", 10)
+def test_a_repeated_launch_checks_no_instruction_again():
     _definitions.forget_definitions()
     launch, kept = emulator.simulate(lambda value: stored(filled(4, 4, value=value))), []
-    for value in [0, 0, *range(1, 20)]:
+    for value in (0, 0, 1):
         assert (launch(value) == value).all()
         kept.append(sum(len(definitions.ops) for definitions in _definitions._idle.values()))
-    assert kept[:3] == [2, 2, 3] and max(kept) < 10
+    assert kept == [2, 2, 3]
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_what_launches_leave_behind_is_bounded(monkeypatch, used):
+    def kernel(first):
+        tile = fresh(128, 2000, address=(0, 160_000))
+        for column in range(first, first + 100):
+            view = tile[:, column]
+            if used:
+                nisa.memset(dst=view, value=0.0)
+
+    monkeypatch.setattr(_definitions, "MOST_BYTES_KEPT", limit := (8 if used else 1) << 20)
+    _definitions.forget_definitions()
+    tracemalloc.start()
+    try:
+        for first in range(0, 2000, 100):
+            emulator.simulate(kernel)(first)
+            assert tracemalloc.get_traced_memory()[0] < limit
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_view_takes_numpy_integers_and_still_follows_junk():
+    def kernel(written):
+        tile = fresh(128, 4, 8)
+        flat = tile.reshape((128, np.prod(tile.shape[1:])))
+        nisa.memset(dst=flat[:, :written], value=1.0)
+        return stored(flat)
+
+    assert (emulator.simulate(kernel)(32) == 1).all()
+    with pytest.raises(KernelError, match="undefined values reach"):
+        hazards_of(emulator.simulate(kernel), 16)
+
+
+def test_a_tile_is_transposed_onto_itself_at_a_run_time_place():
+    def kernel(x):
+        tile = loaded(x)
+        place = filled(1, 1, value=0, dtype=nl.int32)
+        nisa.nc_transpose(dst=tile[:, nl.ds(place, 32)], data=tile[:, :32], engine=nisa.engine.vector)
+        return stored(tile)
+
+    x = np.arange(32 * 32, dtype=np.float32).reshape(32, 32)
+    assert (emulator.simulate(kernel, strict=True)(x) == x.T).all()
+
+
+def test_a_dataclass_without_fields_keeps_an_initialiser_of_its_own():
+    @dataclass
+    class Counter(nl.NKIObject):
+        def __init__(self):
+            self.count = 3
+
+    assert Counter().count == 3
 
 
 @pytest.mark.parametrize("lnc", [1, 2])

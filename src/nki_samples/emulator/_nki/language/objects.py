@@ -32,16 +32,17 @@ class NKIObject:
 
 def _adapt(cls: Any) -> None:
     """Make a dataclass's initialiser act like the compiler's. It does not exist yet when the class is created."""
-    cls._adapted = cls
     if cls.__dict__.get("__dataclass_fields__"):
         _default_to_none(cls.__init__)
     elif "__dataclass_fields__" in cls.__dict__:
         _accept_keywords(cls)
+    cls._adapted = cls
 
 
 def _accept_keywords(cls: Any) -> None:
     """A dataclass whose fields lack annotations gets an initialiser from Python that takes nothing."""
-    if cls.__init__.__code__.co_varnames == ("self",):
+    code = cls.__init__.__code__
+    if code.co_filename == "<string>" and code.co_varnames == ("self",):
         cls.__init__ = NKIObject.__init__
 
 
