@@ -33,9 +33,14 @@ def lengths(most):
 
 
 @st.composite
-def problems(draw, most_tokens, tile_sizes, sizes, shapes_only=False):
-    q_len, k_len = draw(lengths(most_tokens)), draw(lengths(most_tokens))
-    batch, kv_heads, ratio = draw(st.sampled_from([(1, 1, 1), (1, 1, 1), (1, 1, 2), (2, 1, 1), (1, 3, 1), (2, 1, 2)]))
+def problems(draw, most_tokens, tile_sizes, sizes, shapes_only=False, few_queries=False):
+    if few_queries:  # And a KV head that two cores share, so that they divide its keys.
+        q_len, k_len = draw(st.integers(1, 128) | lengths(300)), draw(st.integers(2048, most_tokens))
+        layouts = [(1, 1, 1), (1, 1, 1), (1, 1, 2), (3, 1, 1)]
+    else:
+        q_len, k_len = draw(lengths(most_tokens)), draw(lengths(most_tokens))
+        layouts = [(1, 1, 1), (1, 1, 1), (1, 1, 2), (2, 1, 1), (1, 3, 1), (2, 1, 2)]
+    batch, kv_heads, ratio = draw(st.sampled_from(layouts))
     heads, rng = kv_heads * ratio, np.random.default_rng(draw(st.integers(0, 9)))
     options = {
         "causal": draw(st.booleans()),
@@ -46,6 +51,9 @@ def problems(draw, most_tokens, tile_sizes, sizes, shapes_only=False):
         "dropout_p": draw(sometimes(st.sampled_from([0.1, 0.7]))) or 0.0,
         "seed": draw(st.integers(-(2**31), 2**31 - 1)),
     }
+    if few_queries:
+        options["q_offset"] = k_len - q_len
+        options["window"] = draw(st.sampled_from([(-1, -1), (-1, -1), (2000, 5), (600, -1)]))
     if draw(sometimes(st.just(True))):
         shape = (*(draw(st.sampled_from([1, full])) for full in (batch, heads, q_len)), k_len)
         bias = normal(shape, draw(st.sampled_from(DTYPES)))
@@ -76,6 +84,15 @@ def problems(draw, most_tokens, tile_sizes, sizes, shapes_only=False):
 @given(problems(1100, st.sampled_from([100, 128, 256, 384, 512, 2048]), st.integers(8, 48)), st.sampled_from(LAUNCHES))
 def test_any_combination_agrees_with_the_oracle(launch, call, where):
     check_both_passes(launch, call, *where)
+
+
+@seeded(EXAMPLES // 2)
+@given(
+    problems(2700, st.sampled_from([200, 512, 2048]), st.integers(8, 48), few_queries=True),
+    st.sampled_from(["trn2", "trn3"]),
+)
+def test_two_cores_that_divide_the_keys_agree_with_the_oracle(launch, call, target):
+    check_both_passes(launch, call, target, 2)
 
 
 @seeded(EXAMPLES // 4)

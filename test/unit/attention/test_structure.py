@@ -99,3 +99,13 @@ def test_two_cores_share_the_work_evenly(causal, heads, kv_heads):
     for profile in traced(2048, heads=heads, kv_heads=kv_heads, causal=causal, lnc=2):
         first, second = (core["tensor"] for core in profile.busy_us_by_core)
         assert first == pytest.approx(second, rel=0.1)
+
+
+@pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.parametrize("q_len", [1, 128])
+def test_two_cores_divide_the_keys_of_a_single_query_tile(q_len, size):
+    on_one, on_two = (traced(q_len, 32768, lnc=lnc, size=size) for lnc in (1, 2))
+    for alone, shared in zip(on_one, on_two, strict=True):
+        first, second = (core["tensor"] for core in shared.busy_us_by_core)
+        assert first == pytest.approx(second, rel=0.1)
+        assert shared.hbm_bytes < 1.02 * alone.hbm_bytes

@@ -29,7 +29,7 @@ from .key_gradient import Section, start_key_gradients
 from .logits import checked_logits
 from .mask import checked_band, checked_tags
 from .pipeline import SLOTS, Pipeline, quarter
-from .plan import GROUP_TILES, Footprint, make_plan
+from .plan import GROUP_TILES, Footprint, make_plan, query_tiles
 from .problem import Problem, QueryTile, checked_sinks, dot_products, load_features
 from .query_gradient import QueryGradient, checked_upstream, start_query_gradient
 from .sink_gradient import start_sink_gradient
@@ -103,7 +103,8 @@ def flash_attn_bwd(
         sinks=checked_sinks(sizes, sinks),
     )
     upstream = checked_upstream(sizes, q_ref, o_ref, dy_ref, lse_ref, dlse)
-    plan = make_plan(sizes, problem.band, config, _backward_footprint(problem))
+    # Cores that divide the queries must add up dK and dV. If they divide the keys, only dQ.
+    plan = make_plan(sizes, problem.band, config, _backward_footprint(problem), 4 * TILE * query_tiles(sizes))
     dq = nl.ndarray(q_ref.shape, dtype=q_ref.dtype, buffer=nl.shared_hbm)
     dkv = start_key_gradients(problem, plan)
     dsinks = start_sink_gradient(problem)
@@ -125,7 +126,7 @@ def flash_attn_bwd(
             rows = unfinished[group.number]
             if rows == None:
                 rows = start_query_gradient(problem, problem.load_queries(q_ref, group), upstream, operands, dq)
-                if dsinks != None:
+                if dsinks != None and group.leads():
                     dsinks.add(rows)
                 if dbias != None:
                     dbias.start_rows(group)

@@ -21,9 +21,9 @@ class BiasGradient(nl.NKIObject):
 
     def start_rows(self, group: Group) -> None:
         """Zero the gradient where the band may skip a tile."""
-        keys = Span(0, self.problem.sizes.k_len)
+        keys = Span(0, self.problem.sizes.k_len) if group.own_keys == None else group.own_keys
         if self.partial == None and len(self.problem.band.edges(group.rows, keys)) > 0:
-            store_zeros(self.dbias[group.batch, group.head, group.rows.whole(), :])
+            store_zeros(self.dbias[group.batch, group.head, group.rows.whole(), keys.whole()])
 
     def add(self, d_scores: nl.NkiTensor, group: Group, rows: Span, keys: Span) -> None:
         """Take in dS, [rows, keys] in fp32 with at most 512 keys."""

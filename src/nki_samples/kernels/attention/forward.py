@@ -25,7 +25,7 @@ from .dropout import checked_dropout
 from .logits import checked_logits
 from .mask import HIDDEN_SCORE, LOWEST_SCORE, checked_band, checked_tags
 from .pipeline import SLOTS, Pipeline
-from .plan import GROUP_TILES, Footprint, make_plan
+from .plan import GROUP_TILES, Footprint, make_plan, query_tiles
 from .problem import (
     Keys,
     Problem,
@@ -111,7 +111,9 @@ def flash_fwd(
     if config.training:
         lse = nl.ndarray(sizes.lse_shape(), dtype=stored_lse_dtype(config), buffer=nl.shared_hbm)
 
-    plan = make_plan(sizes, problem.band, config, _forward_footprint(problem))
+    # Merging two cores' statistics costs about as much as 1,000 keys, so it pays only if the queries cannot be divided.
+    many_keys = 2048 if query_tiles(sizes) == 1 else None
+    plan = make_plan(sizes, problem.band, config, _forward_footprint(problem), many_keys)
     # exp needs the maxima of the whole group and P V its whole P^T, so each lags the stage before by a full step.
     # Within a turn, a stage that frees a buffer goes before the stage that fills the next.
     pipeline = Pipeline(((_weigh, 5), (_multiply, 12), (_transpose, 7), (_score, 0), (_accumulate, 17)), [])

@@ -6,6 +6,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..tiles import TILE, Span, sbuf_tile, spans
+from .other_core import swapped_with_other_core
 
 
 @dataclass
@@ -17,6 +18,21 @@ class GradientSum(nl.NKIObject):
     def add(self, chunk: int, tokens: Span, part: nl.NkiTensor) -> None:
         total = self.chunks[chunk][:, tokens.within(self.tokens)]
         nisa.tensor_tensor(dst=total, data1=total, data2=part, op=nl.add)
+
+    def own_half_of_both_cores(self) -> "GradientSum":
+        """Each core has summed its own terms. They swap halves of the tokens, and each completes one half."""
+        core, span = nl.program_id(0), self.tokens
+        # The halves travel in one size, so with an odd number of tokens both hold the middle one. Core 0 keeps it.
+        size = (span.size() + 1) // 2
+        halves = (Span(span.start, span.start + size), Span(span.end - size, span.end))
+        kept = Span(span.start + size, span.end) if core == 1 else halves[0]
+        chunks = []
+        for total in self.chunks:
+            received = swapped_with_other_core(total[:, halves[1 - core].within(span)])
+            if kept.size() > 0:
+                nisa.tensor_tensor(dst=received, data1=received, data2=total[:, halves[core].within(span)], op=nl.add)
+                chunks.append(received[:, kept.within(halves[core])])
+        return GradientSum(kept, chunks)
 
     def store(self, matrix: nl.NkiTensor, factor: float) -> None:
         """Write factor * sum to its columns of `matrix`, [features, all tokens] in HBM."""

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import Span, sbuf_tile
+from ..tiles import Span
 from ..transpose import Transposer
 from .gradient_sum import GradientSum, store_zeros, zero_gradient
 from .plan import Plan, Visit
@@ -54,27 +53,9 @@ class Section(nl.NKIObject):
             return
         dk, dv = self.dk, self.dv
         if visit.shared:
-            dk, dv = _own_half_of_both_cores(dk), _own_half_of_both_cores(dv)
+            dk, dv = dk.own_half_of_both_cores(), dv.own_half_of_both_cores()
         dk.store(results.dk[visit.batch, visit.kv_head], problem.logits.scale / problem.kept_share())
         dv.store(results.dv[visit.batch, visit.kv_head], 1.0 / problem.kept_share())
-
-
-def _own_half_of_both_cores(gradient: GradientSum) -> GradientSum:
-    """Each core has summed its own queries. They swap halves of the keys, and each completes one half."""
-    core, span = nl.program_id(0), gradient.tokens
-    # The halves travel in one size, so with an odd number of keys both hold the middle one. Core 0 keeps it.
-    size = (span.size() + 1) // 2
-    halves = (Span(span.start, span.start + size), Span(span.end - size, span.end))
-    kept = Span(span.start + size, span.end) if core == 1 else halves[0]
-    chunks = []
-    for total in gradient.chunks:
-        received = sbuf_tile((total.shape[0], size))
-        sent = total[:, halves[1 - core].within(span)]
-        nisa.sendrecv(src=sent, dst=received, send_to_rank=1 - core, recv_from_rank=1 - core, pipe_id=0)
-        if kept.size() > 0:
-            nisa.tensor_tensor(dst=received, data1=received, data2=total[:, halves[core].within(span)], op=nl.add)
-            chunks.append(received[:, kept.within(halves[core])])
-    return GradientSum(kept, chunks)
 
 
 def start_key_gradients(problem: Problem, plan: Plan) -> KeyGradients:

@@ -12,6 +12,7 @@ import nki.language as nl
 from ..spare_engine import spare_engine
 from ..tiles import TILE, sbuf_tile
 from .mask import LOWEST_SCORE
+from .other_core import add_other_core, swapped_with_other_core
 
 
 @dataclass
@@ -33,12 +34,23 @@ class OnlineSoftmax(nl.NKIObject):
 
     def raise_max(self, peaks: nl.NkiTensor) -> nl.NkiTensor | None:
         """Take in partial maxima, [128, tiles, parts]. Returns the factor by which the sums so far shrink."""
-        before, shape = self.neg_max, (TILE, peaks.shape[1])
-        self.neg_max = sbuf_tile(shape)
-        nisa.tensor_reduce(dst=self.neg_max, op=nl.maximum, data=peaks, axis=(2,), negate=True)
+        neg_max = sbuf_tile((TILE, peaks.shape[1]))
+        nisa.tensor_reduce(dst=neg_max, op=nl.maximum, data=peaks, axis=(2,), negate=True)
+        return self._take_max(neg_max)
+
+    def join_other_core(self) -> nl.NkiTensor:
+        """Take in the other core's statistics of the same rows. Returns the factor by which this core's sums shrink."""
+        shrink = self._take_max(swapped_with_other_core(self.neg_max))
+        nisa.tensor_tensor(dst=self.total, data1=self.total, data2=shrink, op=nl.multiply, engine=spare_engine())
+        add_other_core(self.total)
+        return shrink
+
+    def _take_max(self, neg_max: nl.NkiTensor) -> nl.NkiTensor | None:
+        before = self.neg_max
+        self.neg_max = neg_max
         if before == None:
             return None
-        shrink = sbuf_tile(shape)
+        shrink = sbuf_tile(neg_max.shape)
         nisa.tensor_tensor(dst=self.neg_max, data1=self.neg_max, data2=before, op=nl.minimum, engine=spare_engine())
         nisa.tensor_tensor(dst=shrink, data1=self.neg_max, data2=before, op=nl.subtract, engine=spare_engine())
         nisa.activation(dst=shrink, op=nl.exp, data=shrink)

@@ -32,6 +32,12 @@ class Group(nl.NKIObject):
     rows: Span
     keys: Span
     """From the start of the first section that it visits to the end of the last."""
+    own_keys: Span | None = None
+    """If the other core takes the same rows past the rest of the keys, those that are this core's."""
+
+    def leads(self) -> bool:
+        """Whether this core does what must be done only once for each row."""
+        return self.own_keys == None or nl.program_id(0) == 0
 
 
 @dataclass
@@ -66,8 +72,8 @@ class Footprint(nl.NKIObject):
     """In the pipeline. At the start of a block, they may all be left from the block before."""
 
 
-def make_plan(sizes: Sizes, band: Band, config: FlashConfig, footprint: Footprint) -> Plan:
-    """This core's visits."""
+def make_plan(sizes: Sizes, band: Band, config: FlashConfig, footprint: Footprint, many_keys: int | None) -> Plan:
+    """This core's visits. Two cores that share a head divide its keys if it has `many_keys`, else its queries."""
     keys = band.seen(Span(0, sizes.q_len), Span(0, sizes.k_len))
     if keys.size() == 0:  # Every row is hidden, but each group still needs a step that stores its result.
         keys = Span(0, 1)
@@ -80,15 +86,31 @@ def make_plan(sizes: Sizes, band: Band, config: FlashConfig, footprint: Footprin
         fitting_tiles = min(GROUP_TILES, room // footprint.per_query_tile // (footprint.groups_in_flight + 1))
     block_tiles = max(1, min(config.attn_core_tile_size, fitting_tiles))
 
-    # Whole KV heads go to one core each. If their number is odd, the cores share the first by its queries.
+    # Whole KV heads go to one core each. If their number is odd, the cores share the first.
     plan, cores, count = Plan([], 0, keys), nl.num_programs(0), sizes.batch * sizes.kv_heads
     for number in range(count):
         shared = number < count % cores
         if shared or number % cores == nl.program_id(0):
             batch, kv_head = divmod(number, sizes.kv_heads)
-            head = Visit(batch, kv_head, keys, [], shared)
-            _plan_head(plan, head, sizes, band, keys.split(section_size), block_tiles)
+            own_keys = _own_keys(sizes, keys) if shared and many_keys != None and keys.size() >= many_keys else None
+            head = Visit(batch, kv_head, keys, [], shared and own_keys == None)
+            sections = keys.split(section_size)
+            if own_keys != None:
+                half = keys.common(own_keys)
+                sections = half.split(_section_size(section_size, half.size()))
+            _plan_head(plan, head, sizes, band, sections, block_tiles, own_keys)
     return plan
+
+
+def query_tiles(sizes: Sizes) -> int:
+    """Of one KV head."""
+    return sizes.heads // sizes.kv_heads * ceil_div(sizes.q_len, TILE)
+
+
+def _own_keys(sizes: Sizes, seen: Span) -> Span:
+    """This core's side of the middle of the keys that are seen."""
+    middle = seen.start + round_up(seen.size() // 2, TILE)
+    return Span(0, middle) if nl.program_id(0) == 0 else Span(middle, sizes.k_len)
 
 
 def _section_size(limit: int, keys: int) -> int:
@@ -100,17 +122,19 @@ def _section_size(limit: int, keys: int) -> int:
     return round_up(ceil_div(keys, count), unit)
 
 
-def _plan_head(plan: Plan, head: Visit, sizes: Sizes, band: Band, sections: list[Span], block_tiles: int) -> None:
+def _plan_head(
+    plan: Plan, head: Visit, sizes: Sizes, band: Band, sections: list[Span], block_tiles: int, own_keys: Span | None
+) -> None:
     """Append the visits of one KV head."""
     ratio = sizes.heads // sizes.kv_heads
     tiles = min(GROUP_TILES, block_tiles)
     if head.shared:  # Smaller groups divide more evenly.
-        tiles = max(1, min(tiles, ratio * ceil_div(sizes.q_len, TILE) // 8))
+        tiles = max(1, min(tiles, query_tiles(sizes) // 8))
     groups = []
     for rows in spans(sizes.q_len, tiles * TILE):
         visited = _sections_reached(band, rows, sections)
         for query_head in range(head.kv_head * ratio, (head.kv_head + 1) * ratio):
-            groups.append(Group(-1, head.batch, query_head, rows, visited))
+            groups.append(Group(-1, head.batch, query_head, rows, visited, own_keys))
     _claim_groups(plan, groups, band, head.shared)
 
     latest: list[Visit | None] = [None] * len(sections)

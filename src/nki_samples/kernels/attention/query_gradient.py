@@ -54,7 +54,8 @@ class QueryGradient(nl.NKIObject):
 
     def store(self, problem: Problem) -> None:
         group = self.queries.group
-        self.total.store(self.dq[group.batch, group.head], problem.logits.scale / problem.kept_share())
+        total = self.total if group.own_keys == None else self.total.own_half_of_both_cores()
+        total.store(self.dq[group.batch, group.head], problem.logits.scale / problem.kept_share())
 
 
 def start_query_gradient(

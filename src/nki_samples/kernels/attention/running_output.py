@@ -9,6 +9,7 @@ from ..spare_engine import spare_engine
 from ..tiles import TILE, ceil_div, chunk_runs, psum_tile, sbuf_tile
 from ..transpose import copy_on_scalar_engine
 from .online_softmax import OnlineSoftmax
+from .other_core import add_other_core
 from .problem import Problem, Queries, clear_padding, tile_columns
 from .weighted_sum import WeightedSum
 
@@ -41,7 +42,7 @@ class RunningOutput(nl.NKIObject):
             _by_query(self.by_feature, weighted)[:, :, 0 : self.problem.sizes.value_size],
             self.total == None,
         )
-        if is_first and is_last and len(weighted.tiles) == self.tile_count():
+        if is_first and is_last and len(weighted.tiles) == self.tile_count() and self.queries.group.own_keys == None:
             self.total = fresh  # It is normalised straight from PSUM.
             return
         if is_first:
@@ -61,6 +62,11 @@ class RunningOutput(nl.NKIObject):
         problem, group = self.problem, self.queries.group
         if self.total == None:
             self._start_at_zero()
+        if group.own_keys != None:
+            _scale_rows(self.total, self.total, self.softmax.join_other_core())
+            add_other_core(self.total)
+        if not group.leads():
+            return
         normaliser = self.softmax.normaliser(problem.kept_share())
         for run in chunk_runs(group.rows.size()):
             result = sbuf_tile((run.size, run.count, problem.sizes.value_size), self.o.dtype)
@@ -77,7 +83,7 @@ class RunningOutput(nl.NKIObject):
 
 def start_output(problem: Problem, queries: Queries, o: nl.NkiTensor, lse: nl.NkiTensor | None) -> RunningOutput:
     tiles, softmax, sink = ceil_div(queries.group.rows.size(), TILE), OnlineSoftmax(), problem.load_sink(queries.group)
-    if sink != None:
+    if sink != None and queries.group.leads():
         softmax.start_from_sink(sink, tiles)
     return RunningOutput(problem, queries, o, lse, softmax, [])
 

@@ -6,6 +6,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from ..tiles import TILE, sbuf_tile
+from .other_core import add_other_core
 from .problem import Problem, clear_padding
 from .query_gradient import QueryGradient
 
@@ -34,9 +35,7 @@ class SinkGradient(nl.NKIObject):
         core, shape = nl.program_id(0), (1, self.sums.shape[1])
         total, result = sbuf_tile(shape), sbuf_tile(shape, self.dsinks.dtype)
         if nl.num_programs(0) == 2:
-            other = sbuf_tile(self.sums.shape)
-            nisa.sendrecv(src=self.sums, dst=other, send_to_rank=1 - core, recv_from_rank=1 - core, pipe_id=0)
-            nisa.tensor_tensor(dst=self.sums, data1=self.sums, data2=other, op=nl.add)
+            add_other_core(self.sums)
         if core == 0:
             nisa.tensor_partition_reduce(dst=total, op=nl.add, data=self.sums)
             nisa.tensor_scalar(dst=result, data=total, op0=nl.multiply, operand0=-1.0 / self.problem.kept_share())
