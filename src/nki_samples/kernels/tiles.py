@@ -88,12 +88,19 @@ def is_float(dtype: str) -> bool:
     return dtype in (nl.float32, nl.bfloat16, nl.float16)
 
 
+def as_written(value: object) -> str:
+    """A value for a message. A string gets quotes, so that '512' does not pass for a number."""
+    return f"'{value}'" if isinstance(value, str) else f"{value}"
+
+
 def require_tensor(name: str, tensor: nl.NkiTensor, layout: str) -> None:
     """The compiler's isinstance may not know tensors, so this rules out what else an argument can be."""
-    for kind in (int, float, str, tuple):
-        assert tensor != None and not isinstance(tensor, kind), (
-            f"{name} is {tensor}; it must be a tensor of shape {layout}"
-        )
+    wanted = f"it must be a tensor of shape {layout}"
+    assert not isinstance(tensor, list), f"{name} is a list; {wanted}, so make an array of it"
+    assert not isinstance(tensor, tuple), f"{name} is a tuple; {wanted}, so make an array of it"
+    assert not isinstance(tensor, dict), f"{name} is a dict; {wanted}"
+    for kind in (int, float, str):
+        assert tensor != None and not isinstance(tensor, kind), f"{name} is {as_written(tensor)}; {wanted}"
 
 
 def sbuf_tile(shape: tuple[int, ...], dtype: str = nl.float32) -> nl.NkiTensor:

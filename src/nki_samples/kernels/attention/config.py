@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..tiles import as_written
 from .sizes import check_flag, is_int
 
 
@@ -38,12 +39,12 @@ class FlashConfig(nl.NKIObject):
 def checked_config(config: FlashConfig | None) -> FlashConfig:
     if config == None:
         return FlashConfig()
-    assert isinstance(config, FlashConfig), f"config is {config}; it must be a FlashConfig or None"
+    assert isinstance(config, FlashConfig), f"config is {as_written(config)}; it must be a FlashConfig or None"
     keys, tiles = config.seq_tile_size, config.attn_core_tile_size
-    assert is_int(keys) and keys > 0, f"seq_tile_size is {keys}; it must be a positive int"
-    assert is_int(tiles) and tiles > 0, f"attn_core_tile_size is {tiles}; it must be a positive int"
+    assert is_int(keys) and keys > 0, f"seq_tile_size is {as_written(keys)}; it must be a positive int"
+    assert is_int(tiles) and tiles > 0, f"attn_core_tile_size is {as_written(tiles)}; it must be a positive int"
     assert config.lse_dtype in ("", "float32", "bfloat16", "float16"), (
-        f"lse_dtype is {config.lse_dtype}; it must be '', 'float32', 'bfloat16' or 'float16'"
+        f"lse_dtype is {as_written(config.lse_dtype)}; it must be '', 'float32', 'bfloat16' or 'float16'"
     )
     check_flag("training", config.training)
     check_flag("should_transpose_v", config.should_transpose_v)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
-from ..tiles import TILE, ceil_div, is_float, require_tensor
+from ..tiles import TILE, as_written, ceil_div, is_float, require_tensor
 
 MAX_HEAD_SIZE = 256
 
@@ -33,7 +33,7 @@ def is_number(value: object) -> bool:
 
 def check_flag(name: str, value: bool) -> None:
     assert isinstance(value, bool) or (is_int(value) and value in (0, 1)), (
-        f"{name} is {value}; it must be True or False"
+        f"{name} is {as_written(value)}; it must be True or False"
     )
 
 
@@ -55,8 +55,29 @@ def check_rank_4(name: str, tensor: nl.NkiTensor, layout: str) -> None:
     assert len(tensor.shape) == 4, f"{name} has shape {tensor.shape}; it must have the four dimensions {layout}"
 
 
+def _check_v_against_k(v: nl.NkiTensor, k: nl.NkiTensor, v_transposed: bool, suffix: str) -> None:
+    """Only v gives Dv, so the message leaves Dv open."""
+    batch, kv_heads, k_len = k.shape[0], k.shape[1], k.shape[3]
+    if v_transposed:
+        key_axis, other_axis, other_layout = 3, 2, "(B, Hkv, Sk, Dv)"
+        wanted = f"(B, Hkv, Dv, Sk) = ({batch}, {kv_heads}, Dv, {k_len})"
+    else:
+        key_axis, other_axis, other_layout = 2, 3, "(B, Hkv, Dv, Sk)"
+        wanted = f"(B, Hkv, Sk, Dv) = ({batch}, {kv_heads}, {k_len}, Dv)"
+    same_heads = v.shape[0] == batch and v.shape[1] == kv_heads
+    advice = ""
+    if same_heads and v.shape[other_axis] == k_len:
+        option = f" or set config.should_transpose_v to {not v_transposed}"
+        if suffix != "":
+            option = "; the backward pass does not read config.should_transpose_v"
+        advice = f". If it is {other_layout}, swap its last two axes{option}"
+    assert same_heads and v.shape[key_axis] == k_len, (
+        f"v{suffix} has shape {v.shape}; it must be {wanted}, since k{suffix} has (B, Hkv, D, Sk) = {k.shape}{advice}"
+    )
+
+
 def checked_sizes(q: nl.NkiTensor, k: nl.NkiTensor, v: nl.NkiTensor, v_transposed: bool, suffix: str = "") -> Sizes:
-    """`suffix` completes the arguments' names in messages."""
+    """`suffix` completes the arguments' names in messages. Only the backward pass has one."""
     v_layout = "(B, Hkv, Dv, Sk)" if v_transposed else "(B, Hkv, Sk, Dv)"
     check_rank_4(f"q{suffix}", q, "(B, H, D, Sq)")
     check_rank_4(f"k{suffix}", k, "(B, Hkv, D, Sk)")
@@ -69,9 +90,11 @@ def checked_sizes(q: nl.NkiTensor, k: nl.NkiTensor, v: nl.NkiTensor, v_transpose
         f"q{suffix} has shape {q.shape}, so the head size D of (B, H, D, Sq) is {head_size}; "
         f"it must be at most {MAX_HEAD_SIZE}"
     )
-    check_tensor(f"k{suffix}", k, (batch, kv_heads, head_size, k_len), "(B, Hkv, D, Sk)")
-    v_shape = (batch, kv_heads, value_size, k_len) if v_transposed else (batch, kv_heads, k_len, value_size)
-    check_tensor(f"v{suffix}", v, v_shape, v_layout)
+    assert k.shape[0] == batch and k.shape[2] == head_size, (
+        f"k{suffix} has shape {k.shape}; it must be (B, Hkv, D, Sk) = ({batch}, Hkv, {head_size}, Sk), "
+        f"since q{suffix} has (B, H, D, Sq) = {q.shape}"
+    )
+    _check_v_against_k(v, k, v_transposed, suffix)
     assert value_size <= MAX_HEAD_SIZE, (
         f"v{suffix} has shape {v.shape}, so the value size Dv of {v_layout} is {value_size}; "
         f"it must be at most {MAX_HEAD_SIZE}"
