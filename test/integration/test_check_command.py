@@ -99,7 +99,11 @@ GOOD = {"q": normal((1, 1, 4, 5)), "k": normal((1, 1, 4, 6)), "v": normal((1, 1,
         ({"q": GOOD["q"], "key": GOOD["k"]}, "has no k or v; it holds q, key"),
         (GOOD | {"q": GOOD["q"][0]}, "four dimensions"),
         (GOOD | {"v": normal((1, 1, 4, 6))}, "do not fit --layout kernel"),
-        (GOOD | {"v": GOOD["v"] * np.nan}, "finite floats"),
+        (GOOD | {"v": GOOD["v"] * np.nan}, "holds nan at (0, 0, 0, 0); every value must be finite"),
+        (GOOD | {"k": np.where(np.arange(6) == 2, -np.inf, GOOD["k"])}, "holds -inf at (0, 0, 0, 2)"),
+        (GOOD | {"v": GOOD["v"].astype(np.int32)}, "has dtype int32; it must hold floats"),
+        (GOOD | {"v": GOOD["v"].astype(object)}, "is not a whole array of numbers"),
+        (GOOD | {"v": normal((1, 1, 4, 6))}, "with --should-transpose-v"),
         (GOOD | {"v": GOOD["v"].astype(float)}, "float32 and float64; choose"),
         (GOOD | {"dy": GOOD["q"]}, "that of o, (1, 1, 5, 4)"),
     ],
@@ -109,6 +113,30 @@ def test_a_wrong_file(tmp_path, arrays, message):
     result = run("check", "flash_fwd", "--npz", tmp_path / "qkv.npz")
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda file: file.write(b"junk"), "damaged, or in another format"),
+        (lambda file: None, "damaged, or in another format"),
+        (lambda file: (np.savez(file, **GOOD), file.truncate(300)), "damaged, or in another format"),
+        (lambda file: np.save(file, GOOD["q"]), "it is an .npy file"),
+    ],
+)
+def test_a_file_that_is_no_npz(tmp_path, write, message):
+    with (tmp_path / "qkv.npz").open("wb") as file:
+        write(file)
+    result = run("check", "flash_fwd", "--npz", tmp_path / "qkv.npz")
+    assert result.exit_code == 2
+    assert message in result.stderr and "np.savez(" in result.stderr and "allow_pickle" not in result.stderr
+
+
+def test_a_value_that_the_chosen_dtype_cannot_hold(tmp_path):
+    np.savez(tmp_path / "qkv.npz", **GOOD | {"v": np.full_like(GOOD["v"], 1e5)})
+    result = run("check", "flash_fwd", "--npz", tmp_path / "qkv.npz", "--dtype", "float16")
+    assert result.exit_code == 2
+    assert "too large for --dtype float16" in result.stderr
 
 
 def test_a_long_run_shows_progress_beside_its_report(monkeypatch):

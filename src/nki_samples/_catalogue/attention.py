@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import zipfile
+import zlib
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -26,27 +28,58 @@ def _random_inputs(workload: Workload, shapes_only: bool) -> list[Any]:
     ]
 
 
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    """q, k, v and, if it is there, dy. NumPy's own messages are about pickles, whatever is wrong with the file."""
+    unreadable, advice = f"{path} cannot be read as an .npz file", "write it with np.savez(path, q=q, k=k, v=v)"
+    arrays = {}
+    try:
+        with path.open("rb") as file:
+            if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+                raise WorkloadError(f"{unreadable}: it is an .npy file, which holds one array; {advice}")
+        with zipfile.ZipFile(path) as archive:
+            members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+            if missing := [name for name in "qkv" if name not in members]:
+                raise WorkloadError(f"{path} has no {' or '.join(missing)}; it holds {', '.join(members) or 'nothing'}")
+            for name in (name for name in ("q", "k", "v", "dy") if name in members):
+                try:
+                    with archive.open(members[name]) as member:
+                        arrays[name] = np.lib.format.read_array(member)
+                except (ValueError, EOFError):
+                    raise WorkloadError(f"{name} in {path} is not a whole array of numbers; {advice}") from None
+    except OSError as error:
+        raise WorkloadError(f"{unreadable}: {error.strerror or error}") from None
+    except (zipfile.BadZipFile, zlib.error):
+        raise WorkloadError(f"{unreadable}: it is damaged, or in another format; {advice}") from None
+    return arrays
+
+
+def _first_not_finite(array: np.ndarray) -> tuple[int, ...] | None:
+    finite = np.isfinite(array)
+    return None if finite.all() else tuple(map(int, np.unravel_index(finite.argmin(), array.shape)))
+
+
 def _stored_inputs(workload: Workload) -> list[np.ndarray]:
     path = workload.npz
     assert path is not None
-    try:
-        with np.load(path) as stored:
-            arrays = {name: stored[name] for name in ("q", "k", "v", "dy") if name in stored}
-            found = ", ".join(stored) or "nothing"
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise WorkloadError(f"{path} cannot be read as an .npz file: {error}") from None
-    if missing := [name for name in "qkv" if name not in arrays]:
-        raise WorkloadError(f"{path} has no {' or '.join(missing)}; it holds {found}")
+    arrays = _read_npz(path)
     for name, array in arrays.items():
         if array.dtype == np.dtype("V2"):  # How NumPy saves bfloat16.
             arrays[name] = array = array.view(ml_dtypes.bfloat16)
         if array.ndim != 4 or array.size == 0:
             raise WorkloadError(f"{name} in {path} has shape {array.shape}; it must have four dimensions, none empty")
-        if array.dtype.name not in (*FLOAT_TYPES, "float64") or not np.isfinite(array).all():
-            raise WorkloadError(f"{name} in {path} must hold finite floats; its dtype is {array.dtype}")
+        if array.dtype.name not in (*FLOAT_TYPES, "float64"):
+            raise WorkloadError(f"{name} in {path} has dtype {array.dtype}; it must hold floats")
+        if at := _first_not_finite(array):
+            raise WorkloadError(f"{name} in {path} holds {array[at]} at {at}; every value must be finite")
     dtypes = sorted({array.dtype.name for array in arrays.values()})
     if workload.dtype is None and (len(dtypes) > 1 or dtypes[0] not in FLOAT_TYPES):
         raise WorkloadError(f"{path} holds {' and '.join(dtypes)}; choose one of {', '.join(FLOAT_TYPES)} with --dtype")
+    dtype = workload.dtype or dtypes[0]
+    for name, array in arrays.items():
+        with np.errstate(over="ignore"):
+            arrays[name] = array.astype(dtype, copy=False)
+        if at := _first_not_finite(arrays[name]):
+            raise WorkloadError(f"{name} in {path} holds {array[at]} at {at}, which is too large for --dtype {dtype}")
 
     q, k, v = (arrays[name] for name in "qkv")
     if workload.layout == "kernel":
@@ -55,13 +88,14 @@ def _stored_inputs(workload: Workload) -> list[np.ndarray]:
         shapes = ", ".join(f"{name} {arrays[name].shape}" for name in "qkv")
         raise WorkloadError(
             f"the shapes in {path} ({shapes}) do not fit --layout {workload.layout}: 'kernel' is q (B, H, D, Sq), "
-            "k (B, Hkv, D, Sk), v (B, Hkv, Sk, D), and 'bhsd' is (B, heads, S, D) for all"
+            "k (B, Hkv, D, Sk) and v (B, Hkv, Sk, Dv), or with --should-transpose-v (B, Hkv, Dv, Sk); "
+            "'bhsd' is (B, heads, S, D) for all"
         )
     o_shape = (*q.shape[:3], v.shape[3])
     dy = arrays["dy"] if "dy" in arrays else np.random.default_rng(workload.seed).standard_normal(o_shape)
     if dy.shape != o_shape:
         raise WorkloadError(f"dy in {path} has shape {dy.shape}; it must have that of o, {o_shape}")
-    return [x.astype(workload.dtype or dtypes[0]) for x in (q, k, v, dy)]
+    return [x.astype(dtype) for x in (q, k, v, dy)]
 
 
 def attention_call(workload: Workload, shapes_only: bool) -> AttentionCall:
