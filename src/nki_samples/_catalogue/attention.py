@@ -5,7 +5,7 @@ from __future__ import annotations
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -31,7 +31,7 @@ def _random_inputs(workload: Workload, shapes_only: bool) -> list[Any]:
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     """q, k, v and, if it is there, dy. NumPy's own messages are about pickles, whatever is wrong with the file."""
     unreadable, advice = f"{path} cannot be read as an .npz file", "write it with np.savez(path, q=q, k=k, v=v)"
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     try:
         with path.open("rb") as file:
             if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
@@ -58,7 +58,7 @@ def _first_not_finite(array: np.ndarray) -> tuple[int, ...] | None:
     return None if finite.all() else tuple(map(int, np.unravel_index(finite.argmin(), array.shape)))
 
 
-def _stored_inputs(workload: Workload) -> list[np.ndarray]:
+def _stored_inputs(workload: Workload, needs_dy: bool) -> list[np.ndarray]:
     path = workload.npz
     assert path is not None
     arrays = _read_npz(path)
@@ -92,14 +92,22 @@ def _stored_inputs(workload: Workload) -> list[np.ndarray]:
             "'bhsd' is (B, heads, S, D) for all"
         )
     o_shape = (*q.shape[:3], v.shape[3])
-    dy = arrays["dy"] if "dy" in arrays else np.random.default_rng(workload.seed).standard_normal(o_shape)
+    dy = arrays.get("dy")
+    if dy is None:
+        dy = np.random.default_rng(workload.seed).standard_normal(o_shape) if needs_dy else np.zeros(o_shape, dtype)
     if dy.shape != o_shape:
         raise WorkloadError(f"dy in {path} has shape {dy.shape}; it must have that of o, {o_shape}")
     return [x.astype(dtype) for x in (q, k, v, dy)]
 
 
-def attention_call(workload: Workload, shapes_only: bool) -> AttentionCall:
-    q, k, v, dy = _random_inputs(workload, shapes_only) if workload.npz is None else _stored_inputs(workload)
+def attention_call(
+    workload: Workload, shapes_only: bool, only: Literal["forward", "backward"] | None = None
+) -> AttentionCall:
+    """With `only`, the fields of the workload that matter to the other pass alone are left unread."""
+    if workload.npz is None:
+        q, k, v, dy = _random_inputs(workload, shapes_only)
+    else:
+        q, k, v, dy = _stored_inputs(workload, needs_dy=only != "forward")
     if q.shape[1] % k.shape[1]:
         raise WorkloadError(
             f"there are {q.shape[1]} heads and {k.shape[1]} KV heads; heads must be a multiple of those"
@@ -111,9 +119,11 @@ def attention_call(workload: Workload, shapes_only: bool) -> AttentionCall:
         q_offset=workload.q_offset,
         softcap=workload.softcap,
         dropout_p=workload.dropout,
-        seed=workload.seed,
+        seed=workload.seed if workload.dropout else 0,
     )
-    names = ("seq_tile_size", "attn_core_tile_size", "use_dma_transpose", "should_transpose_v", "lse_dtype")
+    names = ["seq_tile_size", "attn_core_tile_size", "use_dma_transpose"]
+    if only != "backward":
+        names += ["should_transpose_v", "lse_dtype"]
     config = FlashConfig(**{name: getattr(workload, name) for name in names if getattr(workload, name) is not None})
     return AttentionCall(q, k, v, dy, options, config, workload.mixed_precision)
 
@@ -130,13 +140,13 @@ def _describe(call: AttentionCall, workload: Workload) -> str:
 
 
 def _forward_case(workload: Workload, shapes_only: bool) -> Case:
-    call = attention_call(workload, shapes_only)
+    call = attention_call(workload, shapes_only, only="forward")
     flops = 2 * call.visible_pairs * (call.q.shape[3] + call.v.shape[3])
     return Case(_describe(call, workload), *call.forward(), call.judge_forward, flops, call.forward_dtype)
 
 
 def _backward_case(workload: Workload, shapes_only: bool) -> Case:
-    call = attention_call(workload, shapes_only)
+    call = attention_call(workload, shapes_only, only="backward")
     flops = 2 * call.visible_pairs * (3 * call.q.shape[3] + 2 * call.v.shape[3])
     with np.errstate(all="ignore"):  # The oracle makes o before the kernel has had its chance to refuse an option.
         arguments = call.backward()

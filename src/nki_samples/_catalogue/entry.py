@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,19 @@ class Workload:
     lse_dtype: str | None = _option(None, "Of the forward pass's stored lse.", "FlashConfig", choices=FLOAT_TYPES)
 
 
+def _watched(workload: Workload, read: set[str]) -> Workload:
+    """A copy that adds to `read` the name of each field that is read."""
+    values = {each.name: getattr(workload, each.name) for each in fields(Workload)}
+
+    class Watched(Workload):
+        def __getattribute__(self, name: str) -> Any:
+            if name in values:
+                read.add(name)
+            return super().__getattribute__(name)
+
+    return Watched(**values)
+
+
 @dataclass(frozen=True)
 class Case:
     """One call of a kernel, and how to judge what it returns."""
@@ -93,6 +106,8 @@ class Case:
     flops: int
     """Useful matmul work, which leaves out hidden elements."""
     matmul_dtype: str
+    fields_read: frozenset[str] = frozenset()
+    """Of the workload, while `Entry.case` made this case. The others have no effect on it."""
 
 
 @dataclass(frozen=True)
@@ -107,4 +122,6 @@ class Entry:
 
     def case(self, workload: Workload, shapes_only: bool = False) -> Case:
         """With `shapes_only`, the arguments are Specs: enough for a profile, at any size."""
-        return self.make_case(workload, shapes_only)
+        read: set[str] = set()
+        case = self.make_case(_watched(workload, read), shapes_only)
+        return replace(case, fields_read=frozenset(read))

@@ -18,7 +18,7 @@ from ..runners import DeviceError
 from ..runners._backends import device_target
 from ..runners._machine import describe_machine
 from ..runners._timing import BenchmarkResult, Timing
-from ._options import FAILED, Cores, Json, Target, reported_errors, resolve_launch, stop, with_workload
+from ._options import FAILED, Cores, Given, Json, Target, reported_errors, resolve_launch, stop, with_workload
 from ._progress import progress
 from ._tune import Tuning, tune
 
@@ -132,6 +132,7 @@ def _write_report(path: Path, rows: list[Row]) -> None:
 @with_workload
 def bench(
     workload: Workload,
+    given: Given,
     kernels: Annotated[
         list[str] | None, typer.Argument(metavar="KERNEL...", help="Names from `nki-samples list`.")
     ] = None,
@@ -162,8 +163,12 @@ def bench(
                 case = entry.case(final, shapes_only=not (checked or timing.on_device))
                 rows.append(Row(entry.name, target, lnc, final, case, tuning=tuning))
                 _time(rows[-1], entry, timing, checked)
+            if not every:
+                given.note_ignored(entry.name, case.fields_read)
             if not as_json:
                 rows[-1].show()
+    if every:
+        given.note_ignored("any kernel", {name for row in rows for name in row.case.fields_read})
     if report:
         _write_report(report, rows)
     if as_json:

@@ -14,7 +14,7 @@ from .._catalogue import Case, Entry, Workload, find_entry
 from ..emulator._context import watch
 from ..emulator._replay import find_device
 from ..oracles import Verdict
-from ._options import FAILED, Cores, Json, reported_errors, resolve_launch, with_workload
+from ._options import FAILED, Cores, Given, Json, reported_errors, resolve_launch, with_workload
 from ._progress import progress
 
 
@@ -70,6 +70,7 @@ def _outcome(entry: Entry, case: Case, target: str, lnc: int, device: str) -> Ou
 def check(
     kernels: Annotated[list[str], typer.Argument(metavar="KERNEL...", help="Names from `nki-samples list`.")],
     workload: Workload,
+    given: Given,
     targets: Annotated[
         list[str] | None,
         typer.Option(
@@ -90,6 +91,7 @@ def check(
         for entry in [find_entry(name) for name in kernels]:
             with progress(f"Preparing the inputs of {entry.name}"):
                 case = entry.case(workload)
+            given.note_ignored(entry.name, case.fields_read)
             for target, cores in launches:
                 outcomes.append(_outcome(entry, case, target, cores, device))
                 if not as_json:

@@ -17,7 +17,7 @@ from ..emulator._dtypes import STORED_AS
 from ..runners import DeviceError
 from ..runners._compiler import compiled
 from ..runners._machine import require_sdk
-from ._options import FAILED, Cores, Json, Target, reported_errors, resolve_launch, stop, with_workload
+from ._options import FAILED, Cores, Given, Json, Target, reported_errors, resolve_launch, stop, with_workload
 from ._progress import progress
 
 
@@ -54,6 +54,7 @@ def _show(report: dict[str, Any]) -> None:
 def compile_kernels(
     kernels: Annotated[list[str], typer.Argument(metavar="KERNEL...", help="Names from `nki-samples list`.")],
     workload: Workload,
+    given: Given,
     target: Target = None,
     lnc: Cores = None,
     output: Annotated[Path | None, typer.Option(help="A folder in which to keep each NEFF.")] = None,
@@ -71,8 +72,10 @@ def compile_kernels(
         except (DeviceError, OSError) as fault:
             stop(fault)
         for entry in entries:
+            case = entry.case(workload, shapes_only=True)
+            given.note_ignored(entry.name, case.fields_read)
             with progress(f"Compiling {entry.name} for {target}"):
-                reports.append(_compile(entry, entry.case(workload, shapes_only=True), target, lnc, output))
+                reports.append(_compile(entry, case, target, lnc, output))
             if not as_json:
                 _show(reports[-1])
     if as_json:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import Field, fields
+from dataclasses import Field, dataclass, fields
 from typing import Annotated, Any, NoReturn, get_type_hints
 
 import typer
@@ -51,6 +51,31 @@ def resolve_launch(target: str | None, lnc: int | None) -> tuple[str, int]:
     return chip.name, cores
 
 
+@dataclass(frozen=True)
+class Given:
+    """The workload's options that are on the command line, even if with their default values."""
+
+    flags: dict[str, str]
+    """By the name of the field."""
+
+    def note_ignored(self, subject: str, fields_read: Collection[str]) -> None:
+        ignored = [flag for name, flag in self.flags.items() if name not in fields_read]
+        if not ignored:
+            return
+        verb = "has" if len(ignored) == 1 else "have"
+        setting = "with --npz, whose arrays set the shape" if "npz" in self.flags else "in this call"
+        typer.echo(f"note: {', '.join(ignored)} {verb} no effect on {subject} {setting}", err=True)
+
+
+def _given(context: typer.Context, values: dict[str, Any]) -> Given:
+    flags = {}
+    for name, value in values.items():
+        source = context.get_parameter_source(name)
+        if source is not None and source.name == "COMMANDLINE":
+            flags[name] = ("--no-" if value is False else "--") + name.replace("_", "-")
+    return Given(flags)
+
+
 def _as_parameter(field: Field[Any], annotation: Any) -> inspect.Parameter:
     choices = field.metadata["choices"]
 
@@ -72,19 +97,20 @@ def _as_parameter(field: Field[Any], annotation: Any) -> inspect.Parameter:
 
 
 def with_workload(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command that has a parameter `workload` one option for each field of Workload in its place."""
+    """Give a command one option for each field of Workload, in place of its parameters `workload` and `given`."""
     hints, field_types = get_type_hints(command, include_extras=True), get_type_hints(Workload)
     own = [
         parameter.replace(annotation=hints[name])
         for name, parameter in inspect.signature(command).parameters.items()
-        if name != "workload"
+        if name not in ("workload", "given")
     ]
+    own.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
     parameters = own + [_as_parameter(field, field_types[field.name]) for field in fields(Workload)]
 
     @functools.wraps(command)
-    def with_options(**options: Any) -> None:
-        workload = Workload(**{field.name: options.pop(field.name) for field in fields(Workload)})
-        command(workload=workload, **options)
+    def with_options(context: typer.Context, **options: Any) -> None:
+        values = {field.name: options.pop(field.name) for field in fields(Workload)}
+        command(workload=Workload(**values), given=_given(context, values), **options)
 
     with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -16,7 +16,7 @@ from .._catalogue import Workload, find_entry
 from .._profiling.activity import bound, launch_us, line_costs
 from .._profiling.timeline import draw, title, write_trace
 from ._files import check_output, writing
-from ._options import FAILED, Cores, Json, Target, reported_errors, resolve_launch, stop, with_workload
+from ._options import FAILED, Cores, Given, Json, Target, reported_errors, resolve_launch, stop, with_workload
 from ._progress import progress
 from ._user_kernel import describe, load_kernel, parse_call
 
@@ -34,6 +34,7 @@ class Outcome:
     workload: str
     flops: float | None
     matmul_dtype: str
+    fields_read: frozenset[str]
 
     @property
     def utilisation(self) -> float | None:
@@ -85,7 +86,7 @@ def _from_catalogue(
         stop(f"{name} takes its shape from options such as --seq, not from {words[0]!r}")
     case = entry.case(workload, shapes_only=True)
     profile = emulator.profile(entry.kernel, target, lnc)(*case.args, **case.kwargs)
-    return Outcome(profile, case.description, flops or case.flops or None, case.matmul_dtype)
+    return Outcome(profile, case.description, flops or case.flops or None, case.matmul_dtype, case.fields_read)
 
 
 def _from_file(
@@ -105,13 +106,15 @@ def _from_file(
     except Exception as fault:
         stop(f"the kernel raised {describe(fault)}", FAILED)
     dtypes = [value.dtype for value in (*args, *kwargs.values()) if isinstance(value, emulator.Spec)]
-    return Outcome(profile, " ".join(words), flops, workload.dtype or next(iter(dtypes), "bfloat16"))
+    matmul_dtype = workload.dtype or next(iter(dtypes), "bfloat16")
+    return Outcome(profile, " ".join(words), flops, matmul_dtype, frozenset({"dtype"}))
 
 
 @with_workload
 def profile(
     kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="A name from `nki-samples list`, or FILE.py:NAME.")],
     workload: Workload,
+    given: Given,
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
@@ -133,6 +136,7 @@ def profile(
     trace = _from_file if ":" in kernel or kernel.endswith(".py") else _from_catalogue
     with reported_errors(), progress(f"Tracing {kernel} for {chip}"), redirect_stdout(sys.stderr):
         outcome = trace(kernel, arguments or [], workload, flops, chip, cores)
+    given.note_ignored(kernel, outcome.fields_read)
     typer.echo(json.dumps(outcome.as_dict(lines), indent=2) if as_json else outcome.as_text(lines))
     for path, write in ((timeline, write_trace), (picture, draw)):
         if path is not None:
