@@ -1,5 +1,7 @@
 """The `nki-samples` command. Exit status 0 is a pass, 1 a failed check and 2 a wrong call."""
 
+from functools import partial
+
 import typer
 
 from ._bench import bench
@@ -8,6 +10,7 @@ from ._check import check
 from ._compile import compile_kernels
 from ._conformance import conformance
 from ._copy import copy
+from ._help import PlainHelpCommand
 from ._lint import lint
 from ._list import list_kernels
 from ._profile import profile
@@ -21,16 +24,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("list")(list_kernels)
-app.command()(check)
-app.command()(profile)
-app.command()(bench)
-app.command("compile")(compile_kernels)
-app.command()(lint)
-app.command()(copy)
-app.command()(conformance)
-app.command()(calibrate)
-app.command(context_settings={"allow_interspersed_args": False})(run)  # What follows the script is the script's.
+_command = partial(app.command, cls=PlainHelpCommand)
+_command("list")(list_kernels)
+_command()(check)
+_command()(profile)
+_command()(bench)
+_command("compile")(compile_kernels)
+_command()(lint)
+_command()(copy)
+_command()(conformance)
+_command()(calibrate)
+_command(context_settings={"allow_interspersed_args": False})(run)  # What follows the script is the script's.
 
 
 def main() -> None:
