@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, Span, ceil_div, sbuf_tile
+from ..tiles import TILE, Span, as_written, ceil_div, sbuf_tile
 from .sizes import check_tensor, is_number
 
 _FEISTEL_ROUNDS = ((2531, 40503), (3253, 91771), (1847, 12979), (3709, 70141), (2203, 33577), (2917, 104729))
@@ -118,7 +118,7 @@ def _head_salt(stream: int, batch: int, head: int) -> int:
 
 def checked_dropout(rate: float, seed: nl.NkiTensor | None, seed_name: str) -> Dropout | None:
     assert is_number(rate) and float(rate) >= 0.0 and float(rate) < 1.0, (
-        f"dropout_p is {rate}; it must be at least 0 and below 1"
+        f"dropout_p is {as_written(rate)}; it must be at least 0 and below 1"
     )
     if float(rate) == 0.0:
         return None

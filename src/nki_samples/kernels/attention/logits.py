@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import Span, sbuf_tile
+from ..tiles import Span, as_written, sbuf_tile
 from .mask import HIDDEN_SCORE
 from .sizes import Sizes, check_float, check_rank_4, is_number
 
@@ -55,10 +55,10 @@ def checked_logits(
 ) -> Logits:
     if scale == None:
         scale = 1.0 / math.sqrt(sizes.head_size)
-    assert _is_finite(scale), f"softmax_scale is {scale}; it must be a finite number or None"
+    assert _is_finite(scale), f"softmax_scale is {as_written(scale)}; it must be a finite number or None"
     if softcap != None:
         assert _is_finite(softcap) and float(softcap) > 0.0, (
-            f"softcap is {softcap}; it must be a positive number or None"
+            f"softcap is {as_written(softcap)}; it must be a positive number or None"
         )
         softcap = float(softcap)
     if bias != None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from ..tiles import TILE, Span, ceil_div, chunk_runs, round_up, sbuf_tile
+from ..tiles import TILE, Span, as_written, ceil_div, chunk_runs, round_up, sbuf_tile
 from .sizes import Sizes, check_flag, check_tensor, is_int
 
 LOWEST_SCORE = -9.9999994e29
@@ -87,12 +87,12 @@ def checked_band(
 ) -> Band:
     """The keys that all of these options allow."""
     check_flag("use_causal_mask", causal)
-    assert is_int(q_offset), f"q_offset is {q_offset}; it must be an int"
+    assert is_int(q_offset), f"q_offset is {as_written(q_offset)}; it must be an int"
     limits = [(-1, 0 if causal else -1)]
     if sliding_window != None and sliding_window != -1:
         # True is refused too: before July 2025, mixed_precision stood in this place.
         assert is_int(sliding_window) and sliding_window > 0, (
-            f"sliding_window is {sliding_window}; it must be a positive int, or -1 for none"
+            f"sliding_window is {as_written(sliding_window)}; it must be a positive int, or -1 for none"
         )
         limits.append((sliding_window - 1, 0))
     if window != None:
@@ -102,7 +102,7 @@ def checked_band(
         limits.append(window)
     if max_segment_length != None:
         assert is_int(max_segment_length) and max_segment_length > 0, (
-            f"max_segment_length is {max_segment_length}; it must be a positive int or None"
+            f"max_segment_length is {as_written(max_segment_length)}; it must be a positive int or None"
         )
         limits.append((max_segment_length - 1, max_segment_length - 1))
 
