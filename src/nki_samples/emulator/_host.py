@@ -12,6 +12,7 @@ import numpy as np
 _UFUNC_BUFFER = 256 if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else 8192
 """An earlier NumPy keeps its default, as it would also cut a row's sum into pieces of this length."""
 
+_RARELY = 200_000
 _LARGE_BLOCK_BYTES = 29 << 20
 
 
@@ -26,10 +27,10 @@ def rows_unbuffered() -> Iterator[None]:
 
 
 @contextmanager
-def rare_collections(objects_between: int = 200_000) -> Iterator[None]:
+def rare_collections(objects_between: int = _RARELY) -> Iterator[None]:
     """A trace is many objects that all stay alive, and the garbage collector would walk them again and again."""
     young, *older = gc.get_threshold()
-    changes = 0 < young < objects_between  # Not if another launch, on any thread, has done it.
+    changes = 0 < young < _RARELY  # Not if another launch, on any thread, has done it.
     if changes:
         gc.set_threshold(objects_between, *older)
     try:
