@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..other_core import from_other_core
 from ..tiles import TILE, Span, psum_tile, sbuf_tile
 from .decode_plan import DecodeBlock, DecodePlan
 from .decode_problem import DecodeProblem
@@ -140,9 +141,7 @@ class LaneOutput(nl.NKIObject):
         nisa.tensor_copy(dst=self.part[:, size : size + 1], src=self.softmax.total[live, :])
         nisa.tensor_copy(dst=self.part[:, size + 1 : size + 2], src=self.softmax.neg_max[live, :])
         if self.block.shared:
-            parts.append(sbuf_tile(self.part.shape))
-            other = 1 - nl.program_id(0)
-            nisa.sendrecv(src=parts[0], dst=parts[1], send_to_rank=other, recv_from_rank=other, pipe_id=0)
+            parts.append(from_other_core(self.part))
         if not self.block.shared or nl.program_id(0) == 0:
             self.merger.merge(parts, self.block.rows(self.rows))
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..other_core import from_other_core
 from ..tiles import TILE, Span, sbuf_tile, spans
-from .other_core import swapped_with_other_core
 
 
 @dataclass
@@ -28,7 +28,7 @@ class GradientSum(nl.NKIObject):
         kept = Span(span.start + size, span.end) if core == 1 else halves[0]
         chunks = []
         for total in self.chunks:
-            received = swapped_with_other_core(total[:, halves[1 - core].within(span)])
+            received = from_other_core(total[:, halves[1 - core].within(span)])
             if kept.size() > 0:
                 nisa.tensor_tensor(dst=received, data1=received, data2=total[:, halves[core].within(span)], op=nl.add)
                 chunks.append(received[:, kept.within(halves[core])])

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..other_core import add_other_core, from_other_core
 from ..spare_engine import spare_engine
 from ..tiles import TILE, sbuf_tile
 from .mask import LOWEST_SCORE
-from .other_core import add_other_core, swapped_with_other_core
 
 
 @dataclass
@@ -40,7 +40,7 @@ class OnlineSoftmax(nl.NKIObject):
 
     def join_other_core(self) -> nl.NkiTensor:
         """Take in the other core's statistics of the same rows. Returns the factor by which this core's sums shrink."""
-        shrink = self._take_max(swapped_with_other_core(self.neg_max))
+        shrink = self._take_max(from_other_core(self.neg_max))
         nisa.tensor_tensor(dst=self.total, data1=self.total, data2=shrink, op=nl.multiply, engine=spare_engine())
         add_other_core(self.total)
         return shrink

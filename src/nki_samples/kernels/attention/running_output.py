@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..other_core import add_other_core
 from ..spare_engine import spare_engine
 from ..tiles import TILE, ceil_div, chunk_runs, psum_tile, sbuf_tile
 from ..transpose import copy_on_scalar_engine
 from .online_softmax import OnlineSoftmax
-from .other_core import add_other_core
 from .problem import Problem, Queries, clear_padding, tile_columns
 from .weighted_sum import WeightedSum
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..other_core import add_other_core
 from ..tiles import TILE, sbuf_tile
-from .other_core import add_other_core
 from .problem import Problem, clear_padding
 from .query_gradient import QueryGradient
 

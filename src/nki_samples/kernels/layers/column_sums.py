@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..other_core import add_other_core
 from ..tiles import BANK, TILE, Span, ceil_div, psum_tile, sbuf_tile
-from .engines import from_other_core
 
 
 @dataclass
@@ -56,7 +56,7 @@ class ColumnSums(nl.NKIObject):
         for number in range(len(self.bands)):
             band, total = self.bands[number], self._total(number)
             if adds_cores and nl.num_programs() == 2:
-                nisa.tensor_tensor(dst=total, data1=total, data2=from_other_core(total), op=nl.add)
+                add_other_core(total)
                 if nl.program_id(0) == 1:
                     continue
             full, rest = divmod(band.size(), self.chunk)

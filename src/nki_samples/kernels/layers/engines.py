@@ -30,10 +30,3 @@ def sum_on_scalar_engine(sums: nl.NkiTensor, op: object, tile: nl.NkiTensor, bia
         dst=sbuf_tile(tile.shape), op=op, data=tile, bias=bias,
         reduce_op=nl.add, reduce_res=sums, reduce_cmd=nisa.reduce_cmd.reset_reduce,
     )  # fmt: skip
-
-
-def from_other_core(tile: nl.NkiTensor) -> nl.NkiTensor:
-    """What the other of two cores passes to the same call."""
-    theirs, other = sbuf_tile(tile.shape), 1 - nl.program_id(0)
-    nisa.sendrecv(src=tile, dst=theirs, send_to_rank=other, recv_from_rank=other, pipe_id=0)
-    return theirs
