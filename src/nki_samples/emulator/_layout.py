@@ -78,6 +78,7 @@ class Layout:
         self.free_axes = merge_axes(shape[1:], strides[1:])
         """(stride, count) after dimension 0, outermost first, with adjoining axes merged and those of size 1 gone."""
         self.inner_stride = self.free_axes[-1][0] if self.free_axes else 1
+        self.is_one_run = len(self.free_axes) <= 1 and self.inner_stride == 1
         self._locate()
         self.has_every_partition = self.partitions == (extent.rows if extent.address is None else PARTITIONS)
         self.suits_engines = False
@@ -128,7 +129,7 @@ class Layout:
     @cached_property
     def byte_mask(self) -> int:
         """On chip: bit i is set if the view covers byte i of its partitions."""
-        if self.indirection is not None or (len(self.free_axes) <= 1 and self.inner_stride == 1):
+        if self.indirection is not None or self.is_one_run:
             return ((1 << (self.end_byte - self.low_byte)) - 1) << self.low_byte
         mask = (1 << self.itemsize) - 1
         for stride, count in reversed(self.free_axes):

@@ -137,17 +137,11 @@ class Op:
         """Give each operand among `reads` its form, and fill in the fields that follow from the operands."""
         self.reads = tuple([Read(read, Form.FLOAT) if type(read) is Operand else read for read in self.reads])
         read = [read.operand for read in self.reads if type(read) is Read]
-        self.inputs = tuple(read)
-        self.is_local = bool(self.writes) and self.rendezvous is None and not self.destroys
-        for at, operand in enumerate((*read, *self.writes)):
-            if operand.index is not None:
-                self.inputs += (operand.index,)
-            if operand.index is not None or not operand.layout.on_chip:
-                self.is_local = False
-            if operand.buffer is PSUM and at < len(read):
-                self.psum_reads += (operand,)
-            elif operand.buffer is PSUM:
-                self.psum_writes += (operand,)
+        self.inputs = (*read, *(operand.index for operand in (*read, *self.writes) if operand.index is not None))
+        fixed = all(operand.layout.on_chip and operand.index is None for operand in (*read, *self.writes))
+        self.is_local = fixed and bool(self.writes) and self.rendezvous is None and not self.destroys
+        self.psum_reads = tuple(operand for operand in read if operand.buffer is PSUM)
+        self.psum_writes = tuple(operand for operand in self.writes if operand.buffer is PSUM)
 
 
 Step = tuple[Op, list[Storage], Site]

@@ -43,7 +43,7 @@ class Port:
         """Round a result of `compute` into the view. A blank tile takes on the result's order."""
         if type(result) is not np.ndarray or result.shape != self.shape:
             result = fitted(result, self.layout, self.shape)
-        if memory.is_blank and 0 < result.strides[0] < result.strides[-1]:
+        if 0 < result.strides[0] < result.strides[-1]:
             memory.keep_by_column(self.layout)
         self.view(memory, True)[...] = narrow(result, self.layout.dtype)
 

@@ -70,8 +70,7 @@ class Memory:
     """
 
     __slots__ = (
-        "_data", "_flags", "_written", "borrowed", "cause", "columns", "is_blank", "row_bytes", "rows", "valueless",
-        "widened",
+        "_data", "_flags", "_written", "borrowed", "cause", "columns", "row_bytes", "rows", "valueless", "widened",
     )  # fmt: skip
 
     def __init__(self, rows: int, row_bytes: int, on_chip: bool) -> None:
@@ -80,8 +79,6 @@ class Memory:
         self._data: np.ndarray | None = None
         self.columns: np.ndarray | None = None
         """In place of `data`: the elements as [column, partition], which spares the host a transpose."""
-        self.is_blank = True
-        """It has neither yet."""
         # Defined bytes are tracked by the cheapest means that is exact: nothing when all are defined, a coverage
         # while a tile is only ever read where it was written, otherwise one flag for each byte.
         self._written = Coverage() if on_chip else None
@@ -99,23 +96,24 @@ class Memory:
     def holding(cls, array: np.ndarray) -> Memory:
         memory = cls(1, array.nbytes, on_chip=False)
         memory._data, memory._flags = np.ascontiguousarray(array).reshape(-1).view(np.uint8), None
-        memory.borrowed, memory.is_blank = True, False
+        memory.borrowed = True
         return memory
 
     @property
     def data(self) -> np.ndarray:
         """The bytes, row after row."""
         if self._data is None:
-            self._data, self.is_blank = np.empty(self.rows * self.row_bytes, np.uint8), False
+            self._data = np.empty(self.rows * self.row_bytes, np.uint8)
             if (columns := self.columns) is not None:
                 strides, self.columns = (columns.itemsize, self.row_bytes), None
                 np.ndarray(columns.shape, columns.dtype, self._data, 0, strides)[...] = columns
         return self._data
 
     def keep_by_column(self, layout: Layout) -> None:
-        """Have a blank tile held as `columns` of this layout's elements, until `data` is asked for."""
-        if layout.extent.address is None and layout.extent.row_bytes % layout.itemsize == 0:
-            self.columns, self.is_blank = np.empty((layout.row_elements, self.rows), UNSIGNED[layout.itemsize]), False
+        """Have a tile that is still blank held as `columns` of this layout's elements, until `data` is asked for."""
+        is_blank = self._data is None and self.columns is None
+        if is_blank and layout.extent.address is None and layout.extent.row_bytes % layout.itemsize == 0:
+            self.columns = np.empty((layout.row_elements, self.rows), UNSIGNED[layout.itemsize])
 
     def note_widened(self, name: Hashable, values: np.ndarray) -> None:
         """A wide copy is kept only from its second read on, or it would push useful ones out of the host's cache."""

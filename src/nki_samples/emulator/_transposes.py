@@ -39,7 +39,6 @@ class Transposes:
     def copy(self, ports: Ports) -> None:
         count, rows, columns = self._count, self._src.partitions, self._src.free_size
         blocks = ports.of(self._src, self._source).view(self._source, True, (rows, count * columns)).copy()
-        if self._target.is_blank:
-            self._target.keep_by_column(self._dst)
+        self._target.keep_by_column(self._dst)
         places = ports.of(self._dst, self._target).view(self._target, True, (columns, count * rows))
         places.reshape(columns, count, rows)[...] = narrow(blocks.reshape(rows, count, columns).T, self._dst.dtype)

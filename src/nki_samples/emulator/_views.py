@@ -284,8 +284,7 @@ def access_pattern(
 
 def _counts_within_view(layout: Layout, first_stride: int, dtype: str) -> bool:
     """Whether a pattern takes a slice of columns for a whole tile, as in nki-library's mlp_tkg."""
-    is_one_run = len(layout.free_axes) <= 1 and layout.inner_stride == 1
-    return is_one_run and first_stride * STORED_AS[dtype].itemsize == layout.free_size * layout.itemsize
+    return layout.is_one_run and first_stride * STORED_AS[dtype].itemsize == layout.free_size * layout.itemsize
 
 
 def select_at_run_time(layout: Layout, dim: int, count: int) -> Layout:

@@ -178,10 +178,9 @@ class Symbols:
             value = self.where(values[1] < 8 * work.itemsize, value, beyond)
         return self.cast(value, result.name)
 
-    def outcome(self, function: str, first: Any, second: Any) -> Any:
-        if isinstance(first, Value) or isinstance(second, Value):
-            return self.pointwise(function, first, second)
-        return _NUMPY.outcome(function, first, second)
+    @_unless_constant
+    def outcome(self, function: str, first: Any, second: Any) -> Value:
+        return self.pointwise(function, first, second)
 
     def exp_of_sum(self, x: Any, shift: Any) -> Any:
         return self.exp(x + shift)

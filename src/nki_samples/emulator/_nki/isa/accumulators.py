@@ -50,14 +50,10 @@ def with_reduction(
         else:
             checks.hazard("N10", "this continues a reduction that any other reducing instruction may destroy")
 
-    reduces = command not in (reduce_cmd.idle, reduce_cmd.reset)
-    starts_afresh = command is reduce_cmd.reset_reduce and operator.name in ("maximum", "minimum") and merge is None
-
     def compute(xp: Any, total: Any, *values: Any) -> Any:
         result = elementwise(xp, *values)
-        if reduces:
-            reduced = xp.reduce(operator.name, result)
-            total = reduced if starts_afresh else combine(xp, total, reduced)
+        if command not in (reduce_cmd.idle, reduce_cmd.reset):
+            total = combine(xp, total, xp.reduce(operator.name, result))
         return (result, total) if reduce_res is None else (result, total, -total if negate else total)
 
     return replace(

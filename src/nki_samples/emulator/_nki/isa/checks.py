@@ -48,9 +48,9 @@ def require_tensors(**operands: Any) -> None:
 
 def require_on_chip(**operands: Any) -> None:
     """Each is a tile that a compute engine can address."""
+    require_tensors(**operands)
     for name, operand in operands.items():
-        if type(operand) is not Operand or not operand.layout.suits_engines:
-            require_tensors(**operands)
+        if not operand.layout.suits_engines:
             _require_addressable(name, operand)
 
 

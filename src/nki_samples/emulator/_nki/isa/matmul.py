@@ -184,9 +184,5 @@ def _tensor_transpose(dst: Operand, data: Operand) -> Op:
     if dst.dtype != data.dtype:
         raise refusal("G4", f"dst is {dst}, but from trn2 on a transpose keeps its dtype; make dst {data.dtype}")
     cost = {TENSOR: (2.0 if wide else 1.0) * cycles}
-    is_block = _is_one_run(dst) and _is_one_run(data)
+    is_block = all(tile.index is None and tile.layout.is_one_run for tile in (dst, data))
     return Op((stored(data),), (dst,), _transposed, cycles=cost, is_matmul=True, transposes_block=is_block)
-
-
-def _is_one_run(tile: Operand) -> bool:
-    return tile.index is None and len(tile.layout.free_axes) <= 1 and tile.layout.inner_stride == 1
