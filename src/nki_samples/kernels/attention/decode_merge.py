@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..descriptors import hardware_dge
 from ..other_core import from_other_core
 from ..tiles import TILE, Span, psum_tile, sbuf_tile
 from .decode_plan import DecodeBlock, DecodePlan
 from .decode_problem import DecodeProblem
-from .decode_tiles import divided_partitions, hardware_descriptors, stack_in_psum, transposed_stack
+from .decode_tiles import divided_partitions, stack_in_psum, transposed_stack
 from .mask import HIDDEN_SCORE, LOWEST_SCORE
 from .online_softmax import OnlineSoftmax
 
@@ -39,7 +40,7 @@ class LaneMerger(nl.NKIObject):
         weights, shrink = self._weigh(parts, rows.size(), softmax)
 
         # The sums are known before the last V arrives. Merged apart, they leave less to do after it.
-        total, lse, mode = sbuf_tile((TILE, 1)), sbuf_tile((TILE, 1)), hardware_descriptors()
+        total, lse, mode = sbuf_tile((TILE, 1)), sbuf_tile((TILE, 1)), hardware_dge()
         nisa.memset(dst=total, value=0.0)
         nisa.tensor_copy(dst=total[live, :], src=_sum_over_lanes(weights, parts, Span(size, size + 1)))
         softmax.add(total, shrink)

@@ -3,6 +3,7 @@
 import nki.isa as nisa
 import nki.language as nl
 
+from ..descriptors import hardware_dge
 from ..tiles import BANK, TILE, Span, bytes_of, psum_tile, round_up, sbuf_tile
 from ..transpose import Route, copy_on_scalar_engine
 
@@ -35,11 +36,6 @@ def _transpose_dtype(stack: nl.NkiTensor) -> str:
     return nl.float32 if nisa.get_nc_version() == nisa.nc_version.gen2 else stack.dtype
 
 
-def hardware_descriptors() -> nisa.dge_mode:
-    """For a DMA that does not cast: from trn2 on, it then starts sooner and does not queue for GpSimd."""
-    return nisa.dge_mode.unknown if nisa.get_nc_version() == nisa.nc_version.gen2 else nisa.dge_mode.hwdge
-
-
 def load_runs(tile: nl.NkiTensor, stored: nl.NkiTensor) -> None:
     """tile[p, h, c, :] = stored[h, run * p + c, :], and zero past the end of `stored`."""
     run = tile.shape[2]
@@ -50,7 +46,7 @@ def load_runs(tile: nl.NkiTensor, stored: nl.NkiTensor) -> None:
         nisa.dma_copy(dst=tile[full : full + 1, :, 0:rest, :], src=tail.expand_dim(0))
     if full > 0:
         by_partition = stored[:, 0 : full * run, :].reshape_dim(1, (full, run)).permute((1, 0, 2, 3))
-        mode = hardware_descriptors() if tile.dtype == stored.dtype else nisa.dge_mode.unknown
+        mode = hardware_dge() if tile.dtype == stored.dtype else nisa.dge_mode.unknown
         nisa.dma_copy(dst=tile[0:full, :, :, :], src=by_partition, dge_mode=mode)
 
 

@@ -12,11 +12,6 @@ from ..tiles import psum_tile, sbuf_tile
 LARGEST_FLOAT32 = 3.4028234663852886e38
 
 
-def hardware_dge() -> nisa.dge_mode:
-    """Keeps the descriptors of a DMA off GpSimd, where the chip has another generator."""
-    return nisa.dge_mode.unknown if nisa.get_nc_version() == nisa.nc_version.gen2 else nisa.dge_mode.hwdge
-
-
 def staged_in_psum(tile: nl.NkiTensor, scale: float | nl.NkiTensor, bias: nl.NkiTensor | None) -> nl.NkiTensor:
     """tile * scale + bias, put there by the Scalar Engine."""
     staged = psum_tile(tile.shape)

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..descriptors import hardware_dge
 from ..spare_engine import spare_engine
 from ..tiles import BANK, TILE, Span, ceil_div, psum_tile, sbuf_tile
 from .arguments import new_result
-from .engines import hardware_dge
 from .rows import share_of_core
 
 MAX_ROTATED_FEATURES = 4 * BANK

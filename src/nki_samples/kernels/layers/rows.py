@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from ..descriptors import hardware_dge
 from ..other_core import from_other_core
 from ..tiles import BANK, TILE, Span, bytes_of, ceil_div, sbuf_tile
-from .engines import hardware_dge
 
 _WORKING_BYTES = 56 * 1024
 """Of each SBUF partition, for the tiles that live for one piece only, and for the compiler."""
